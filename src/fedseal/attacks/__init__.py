@@ -1,0 +1,1 @@
+"""Ways to remove or forge a mark."""

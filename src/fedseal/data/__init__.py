@@ -1,0 +1,1 @@
+"""Sources of examples, and their partition among clients."""

@@ -1,0 +1,92 @@
+"""From the name or path of a data set to its examples."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from http.client import HTTPException
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedseal.data.arrays import Reading, corpus_from_arrays, number_classes
+from fedseal.data.examples import Corpus, Examples, from_dataset
+from fedseal.data.files import read_cifar_folder, read_idx_folder, read_npz
+from fedseal.data.folders import read_image_folder
+from fedseal.errors import FedsealError, first_line, nearest
+
+SAMPLE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
+SYSTEM_DATA = Path("/usr/share/datasets")
+_IDX_FILES = "train-images-idx3-ubyte.gz and its three sister files"
+# For each name: torchvision's class, the folder that it fills, and what belongs there.
+_KNOWN = {
+    "fashion-mnist": ("FashionMNIST", "FashionMNIST/raw", _IDX_FILES),
+    "mnist": ("MNIST", "MNIST/raw", _IDX_FILES),
+    "cifar10": ("CIFAR10", "cifar-10-batches-py", "the batches of cifar-10-python.tar.gz"),
+    "cifar100": ("CIFAR100", "cifar-100-python", "train and test of cifar-100-python.tar.gz"),
+    "tiny-imagenet": (None, "tiny-imagenet-200", "train/ and val/ of tiny-imagenet-200.zip"),
+}
+NAMES = ("sample", *_KNOWN)
+
+
+def load(source: str, reading: Reading, by_client: bool = False, device: str = "cpu") -> Corpus:
+    path = locate(source)
+    if path.is_file():
+        return corpus_from_arrays(read_npz(path), reading, device)
+    if arrays := read_idx_folder(path) or read_cifar_folder(path):
+        return corpus_from_arrays(arrays, reading, device)
+    corpus = read_image_folder(path, reading.size, by_client, device)
+    return replace(corpus, recompressed=False) if source == "tiny-imagenet" else corpus
+
+
+def locate(source: str) -> Path:
+    """A local copy if there is one; otherwise torchvision downloads it."""
+    if source == "sample":
+        return SAMPLE
+    if source not in _KNOWN:
+        if not Path(source).exists():
+            raise FedsealError(
+                f"data.source: {source} does not exist and is none of {', '.join(NAMES)}. "
+                + nearest(Path(source).name, NAMES)
+            )
+        return Path(source)
+    root = Path(os.environ.get("FEDSEAL_DATA", "~/.cache/fedseal")).expanduser()
+    dataset, folder, files = _KNOWN[source]
+    for path in (root / f"{source}.npz", root / source, root / folder, SYSTEM_DATA / source):
+        # A download that broke off leaves a folder with too few files in it.
+        if path.is_file() or len(list(path.glob("*"))) >= (8 if path.name == "raw" else 2):
+            return path
+    cause = "it has no download"
+    if dataset:
+        from torchvision import datasets
+
+        try:
+            getattr(datasets, dataset)(str(root), download=True)
+        except (OSError, RuntimeError, HTTPException) as error:
+            cause = f"the download failed ({first_line(error)})"
+        else:
+            return root / folder
+    raise FedsealError(
+        f"No local copy of {source} was found, and {cause}. Put {files} in {root / source}, "
+        "or point FEDSEAL_DATA or data.source at your copy."
+    )
+
+
+def from_datasets(datasets: Sequence[Any], test: Any) -> Corpus:
+    """A torch data set for each client, and one to test on."""
+    parts = [from_dataset(data, f"Client {at}'s data set") for at, data in enumerate(datasets)]
+    held_out = from_dataset(test, "The test set")
+    names, (*labels, test_labels) = number_classes([p.labels.numpy() for p in (*parts, held_out)])
+    sizes = [len(part) for part in parts]
+    starts = torch.tensor([0, *accumulate(sizes)])
+
+    def fetch(positions: Tensor) -> Tensor:
+        owners = torch.bucketize(positions, starts, right=True) - 1
+        within = positions - starts[owners]
+        return torch.cat([parts[k].fetch(at[None]) for k, at in zip(owners.tolist(), within)])
+
+    train = Examples(torch.cat(labels), fetch, in_memory=False)
+    owners = list(torch.arange(len(train)).split(sizes))
+    return Corpus(train, replace(held_out, labels=test_labels), names, owners)

@@ -1,0 +1,1 @@
+"""Who runs the clients' training: one at a time, or together."""

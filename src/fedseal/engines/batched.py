@@ -1,0 +1,106 @@
+"""The batched engine: a round's clients trained together.
+
+On the CPU, stacking whole models measures slower than giving each core its own client, so only
+linear heads are stacked. On CUDA all of the training is: see stacked.py.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor, nn
+
+from fedseal.engines.channels_last import fastest_form
+from fedseal.engines.linear_heads import head_is_linear, train_linear_heads
+from fedseal.engines.reference import Item, ReferenceEngine, Result
+from fedseal.federation.training import Job, Recipe, Trainer
+from fedseal.models.weights import Weights, device_of, load_weights
+
+_GROUP = 50
+_MAX_THREADS = 8  # beyond this they queue for the interpreter
+
+
+class BatchedEngine(ReferenceEngine):
+    name = "batched"
+
+    def __init__(self, model: nn.Module, recipe: Recipe, clients: int, in_memory: bool) -> None:
+        """`clients` is how many train in a round; `in_memory`, whether all their data is."""
+        self.recipe = recipe
+        self._cores = torch.get_num_threads()
+        # Threads would draw from one global generator in no fixed order.
+        repeatable = in_memory and not recipe.layout.is_random
+        on_cpu = device_of(model).type == "cpu"
+        self._threads = min(self._cores, clients, _MAX_THREADS) if repeatable and on_cpu else 1
+        fast, around = fastest_form(model, recipe.example)
+        self._spares: SimpleQueue[Trainer] = SimpleQueue()
+        for _ in range(self._threads):
+            self._trainer = Trainer(copy.deepcopy(fast), recipe, fused=True, around=around)
+            self._spares.put(self._trainer)
+        self._pool = ThreadPoolExecutor(self._threads, initializer=self._claim_cores)
+
+    def _claim_cores(self) -> None:
+        torch.get_num_threads()  # a thread's first call sets its count, and would undo the next
+        torch.set_num_threads(self._cores // self._threads)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._cores)
+
+    def map(
+        self, work: Callable[[Trainer, Item], Result], items: Iterable[Item]
+    ) -> Iterator[Result]:
+        if self._threads == 1:
+            yield from super().map(work, items)
+            return
+
+        def on_a_spare(item: Item) -> Result:
+            trainer = self._spares.get()
+            try:
+                return work(trainer, item)
+            finally:
+                self._spares.put(trainer)
+
+        running: deque[Future[Result]] = deque()
+        for item in items:
+            running.append(self._pool.submit(on_a_spare, item))
+            if len(running) > 2 * self._threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+    def train(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Weights]]:
+        waiting = iter(jobs)
+        while group := list(islice(waiting, _GROUP)):
+            heads = self._train_heads(group)
+            started = [
+                replace(job, plan=replace(job.plan, weights=job.plan.weights | head))
+                for job, head in zip(group, heads or [{}] * len(group))
+            ]
+            yield from zip(group, self._train_from(started, 1 if heads else 0))
+
+    def _train_from(self, jobs: list[Job], phase: int) -> Iterator[Weights]:
+        if phase == len(jobs[0].plan.phases):
+            return (job.plan.weights for job in jobs)
+        return self.map(lambda trainer, job: trainer.train(job, phase), jobs)
+
+    def _train_heads(self, jobs: list[Job]) -> list[Weights] | None:
+        """The first phase of all the jobs at once, where it is a linear head's."""
+        firsts = [job.plan.phases[0] for job in jobs]
+        if not head_is_linear(self._trainer) or any(p.part != "head" or p.penalty for p in firsts):
+            return None
+        features = list(self.map(_features, jobs))
+        if any(found is None or found.ndim != 2 for found in features):
+            return None
+        return train_linear_heads(jobs, [f for f in features if f is not None], self.recipe)
+
+
+def _features(trainer: Trainer, job: Job) -> Tensor | None:
+    load_weights(trainer.model, job.plan.weights)
+    with trainer.randomness(job, 0):
+        features = trainer.features(job.data)
+    return features[0] if features else None

@@ -1,0 +1,1 @@
+"""Keys, the registry, suspects and verdicts."""

@@ -1,0 +1,1 @@
+"""The experiment file, the run directory and the runner."""

@@ -1,0 +1,166 @@
+"""The run directory: where each file lives, and who may write there."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from torch import nn
+
+from fedseal.errors import FedsealError
+from fedseal.evidence.keys import key_name
+from fedseal.experiment.loading import differences, load_experiment, to_toml
+from fedseal.experiment.settings import Experiment
+from fedseal.models.build import BUILT_IN, Blueprint
+from fedseal.models.weights import Weights
+from fedseal.storage import (
+    pack,
+    read_bytes,
+    read_json,
+    tensors_from_bytes,
+    tensors_to_bytes,
+    unpack,
+    write_atomically,
+)
+
+_MAY_CHANGE = ("federation.rounds", "device", "engine")
+
+
+class RunDirectory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.experiment_file = self.path / "experiment.toml"
+        self.summary_file = self.path / "summary.json"
+        self.timing_file = self.path / "timing.json"
+        self.attacks_file = self.path / "attacks.json"
+        self.report_file = self.path / "report.html"
+        self.registry_file = self.path / "registry.json"
+        self.keys = self.path / "keys"
+        self.global_model = self.path / "models" / "global.safetensors"
+        self.undefended_model = self.path / "models" / "undefended.safetensors"
+        self._metrics_file = self.path / "metrics.jsonl"
+        self._checkpoint_file = self.path / "checkpoint.safetensors"
+
+    def key(self, client: int | None) -> Path:
+        return self.keys / key_name(client)
+
+    def head(self, client: int) -> Path:
+        return self.path / "models" / f"head-{client}.safetensors"
+
+    def trigger(self, client: int, recovered: bool = False) -> Path:
+        return self.path / "triggers" / f"{'recovered' if recovered else 'client'}-{client}.npz"
+
+    def owns(self, file: Path) -> bool:
+        own = [path.resolve() for path in vars(self).values() if path != self.path]
+        is_head = file.name.startswith("head-") and file.with_name("global.safetensors").exists()
+        return is_head or file.resolve() in own
+
+    def admit(self, experiment: Experiment, resume: bool) -> None:
+        """Refuse to mix this run with whatever the folder holds."""
+        if not self.experiment_file.exists():
+            if self.path.is_file() or any(self.path.glob("[!.]*")):
+                raise FedsealError(f"{self.path} exists and is not an empty folder. Choose another.")
+            return
+        if not resume:
+            raise FedsealError(
+                f"{self.path} already holds a run, whose keys could not be made again. "
+                "Add --resume to go on with it, or choose another folder."
+            )
+        changed = differences(self.experiment(), experiment)
+        if named := [
+            f"{name} was {old} and is now {new}"
+            for name, (old, new) in changed.items()
+            if name not in _MAY_CHANGE
+        ]:
+            raise FedsealError(
+                f"Cannot resume {self.path} with other settings: {'; '.join(named)}. "
+                f"Resume with {self.experiment_file}, or start in a new folder."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock when its holder dies, so none goes stale."""
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise FedsealError(f"Another run is using {self.path}. Choose another folder.") from None
+        except OSError as error:
+            raise FedsealError(f"Cannot write in {self.path}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def experiment(self) -> Experiment:
+        if not self.experiment_file.exists():
+            inside = [file.parent for file in sorted(self.path.glob("*/experiment.toml"))]
+            raise FedsealError(
+                f"{self.path} is not a run directory: it has no experiment.toml."
+                + (f" Did you mean {inside[0]}?" if inside else "")
+            )
+        return load_experiment(self.experiment_file)
+
+    def save_experiment(self, experiment: Experiment) -> None:
+        write_atomically(self.experiment_file, to_toml(experiment))
+
+    def summary(self) -> dict[str, Any]:
+        if not self.summary_file.exists():
+            self.experiment()
+            raise FedsealError(
+                f"The run in {self.path} has not finished. Go on with it: "
+                f"fedseal run {self.experiment_file} --out {self.path} --resume"
+            )
+        summary = read_json(self.summary_file, "summary")
+        if not {"accuracy", "clients", "model"} <= summary.keys():
+            raise FedsealError(f"{self.summary_file} is damaged. Run with --resume to remake it.")
+        return summary
+
+    def metrics(self) -> list[dict[str, Any]]:
+        try:
+            return list(map(json.loads, read_bytes(self._metrics_file, "log").splitlines()))
+        except ValueError:
+            raise FedsealError(f"{self._metrics_file} is damaged. Restore it from a copy.") from None
+
+    def save_metrics(self, lines: list[str]) -> None:
+        write_atomically(self._metrics_file, "".join(f"{line}\n" for line in lines))
+
+    def checkpoint(self) -> Any:
+        path = self._checkpoint_file
+        return unpack(read_bytes(path, "checkpoint"), str(path)) if path.exists() else None
+
+    def save_checkpoint(self, state: Any) -> None:
+        write_atomically(self._checkpoint_file, pack(state), secret=True)
+
+    def save_model(self, path: Path, model: nn.Module, blueprint: Blueprint) -> None:
+        about: dict[str, Any] = {}
+        if blueprint.name in BUILT_IN:
+            about["model"] = blueprint.model_dump(exclude_none=True)
+        write_atomically(path, tensors_to_bytes(model.state_dict(), about))
+
+    def personalised(self, client: int) -> tuple[Weights, dict[str, Any]]:
+        """The global model under the client's own head, where it has one."""
+        weights, about = _read_model(self.global_model)
+        if self.head(client).exists() or self.head(0).exists():
+            weights |= _read_model(self.head(client))[0]
+        return weights, about
+
+
+def _read_model(path: Path) -> tuple[Weights, dict[str, Any]]:
+    return tensors_from_bytes(read_bytes(path, "model"), str(path))
+
+
+def export(run: str | os.PathLike[str], client: int, out: str | os.PathLike[str]) -> Path:
+    """Write a client's whole personalised model as safetensors, and return the path."""
+    directory, target = RunDirectory(run), Path(out)
+    clients = len(directory.summary()["clients"])
+    if not 0 <= client < clients:
+        raise FedsealError(f"The run has clients 0 to {clients - 1}, not {client}.")
+    if target.suffix == ".key" or directory.owns(target):
+        raise FedsealError(f"{target} would replace a key or a file of the run. Choose another.")
+    write_atomically(target, tensors_to_bytes(*directory.personalised(client)))
+    return target

@@ -1,0 +1,134 @@
+"""A simulation's measurements. Only this side reads the truth: heads, triggers and who is malicious."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedseal.data.examples import Examples
+from fedseal.engines.reference import ReferenceEngine
+from fedseal.experiment.parties import Parties
+from fedseal.experiment.world import World
+from fedseal.federation.training import Trainer
+from fedseal.models.weights import Weights, load_weights
+
+_CURVE_EXAMPLES = 400
+_CURVE_CLIENTS = 20
+_CHUNK = 256
+
+
+def mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+def spaced(count: int, most: int) -> list[int]:
+    return list(range(0, count, -(-count // most)))
+
+
+class Evaluator:
+    def __init__(self, world: World, parties: Parties, engine: ReferenceEngine) -> None:
+        self._world, self._parties, self._engine = world, parties, engine
+        classes = world.layout.classes
+        self.label_counts = torch.stack([s.labels.bincount(minlength=classes) for s in world.shares])
+
+    def model_of(self, client: int) -> Weights:
+        return self._parties.server.weights | self._parties.clients[client].private_weights()
+
+    def _first(self, count: int) -> Examples:
+        return self._world.test.subset(torch.arange(min(count, len(self._world.test))))
+
+    def after_round(self, sampled: list[int]) -> dict[str, float | None]:
+        """A quick estimate, from a few hundred test examples and some of the round's clients."""
+        parties, watched = self._parties, sampled[:_CURVE_CLIENTS]
+        measured: dict[str, float | None] = {}
+        measured["accuracy"] = self.accuracies(watched, self._first(_CURVE_EXAMPLES))[0]
+        if parties.triggers:
+            rates = self.attack_success(parties.server.weights, self._first(100), _CURVE_CLIENTS)
+            measured["asr"] = mean([rate["asr"] for rate in rates.values()])
+        if parties.keys and parties.keys[0].mark:
+            marks = [(parties.keys[client].mark, self.model_of(client)) for client in watched]
+            measured["match_rate"] = mean([mark.match_rate(own) for mark, own in marks if mark])
+        for group, is_malicious in (("honest", False), ("malicious", True)):
+            keys = [k for k in parties.keys[:100] if (k.client in parties.malicious) == is_malicious]
+            if rates_ := [k.slice.match_rate(parties.server.weights) for k in keys if k.slice]:
+                measured[f"slices_{group}"] = mean(rates_)
+        return measured
+
+    def accuracies(self, clients: list[int], test: Examples) -> tuple[float, float, list[float]]:
+        """The mean on own label mixes, the mean on the whole test set, and each on its own mix.
+
+        A client's mix weighs its model's accuracy on each class, so it needs no test set of its
+        own. Means are weighted by the clients' sizes.
+        """
+        labels, answers = self._answers(clients, test)
+        totals = labels.bincount(minlength=self._world.layout.classes)
+        own, whole = [], []
+        for client, given in zip(clients, answers):
+            right = labels[given == labels].bincount(minlength=len(totals)).double()
+            whole.append(float(right.sum()) / len(labels))
+            mix = self.label_counts[client] * (totals > 0)
+            recall = right / totals.clamp(min=1)
+            own.append(float((recall * mix).sum() / mix.sum()) if mix.any() else whole[-1])
+        sizes = [len(self._world.shares[client]) for client in clients]
+        return fmean(own, sizes), fmean(whole, sizes), own
+
+    def _answers(self, clients: list[int], test: Examples) -> tuple[Tensor, Any]:
+        shared = self.model_of(clients[0])
+        if not self._world.layout.head:
+            return test.labels, [self.answers(shared, test)] * len(clients)
+
+        def features_of(trainer: Trainer, chunk: Examples) -> list[Tensor] | None:
+            load_weights(trainer.model, shared)
+            return trainer.features(chunk)
+
+        pieces = list(self._engine.map(features_of, _chunks(test)))
+        features = [torch.cat(parts) for parts in zip(*filter(None, pieces))]
+        if not all(pieces):  # every client's model must run whole, so each gets a sample
+            test = test.subset(torch.arange(min(len(test), max(500, 4 * len(test) // len(clients)))))
+            features = []
+
+        def answers_of(trainer: Trainer, client: int) -> Tensor:
+            head = self._parties.clients[client].private_weights()
+            load_weights(trainer.model, head if features else shared | head)
+            return trainer.answers(test, features)
+
+        return test.labels, self._engine.map(answers_of, clients)
+
+    def answers(self, weights: Weights, data: Examples) -> Tensor:
+        def answers_of(trainer: Trainer, chunk: Examples) -> Tensor:
+            load_weights(trainer.model, weights)
+            return trainer.answers(chunk)
+
+        return torch.cat(list(self._engine.map(answers_of, _chunks(data))))
+
+    def attack_success(
+        self, weights: Weights, test: Examples, most: int | None = None
+    ) -> dict[int, dict[str, float]]:
+        """For each true trigger, how often it steers natural images."""
+        triggers = self._parties.triggers
+
+        def rates_of(trainer: Trainer, client: int) -> dict[str, float]:
+            trigger = triggers[client]
+            load_weights(trainer.model, weights)
+            stamped = Examples(test.labels, lambda some: trigger.stamp(test.fetch(some)))
+            given = trainer.answers(stamped)
+            rivals = torch.tensor([t.target for t in triggers.values() if t.pattern is trigger.pattern])
+            return {
+                "asr": _share((given == trigger.target)[test.labels != trigger.target]),
+                "asr_with_target": _share(given == trigger.target),
+                "asr_any": _share(torch.isin(given, rivals)[~torch.isin(test.labels, rivals)]),
+            }
+
+        clients = list(triggers)[:most]
+        return dict(zip(clients, self._engine.map(rates_of, clients)))
+
+
+def _share(hits: Tensor) -> float:
+    return int(hits.sum()) / max(len(hits), 1)
+
+
+def _chunks(data: Examples) -> list[Examples]:
+    positions = torch.arange(len(data))
+    return [data.subset(some) for some in positions.split(_CHUNK if len(data) < 2000 else 4 * _CHUNK)]

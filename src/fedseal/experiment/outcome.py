@@ -1,0 +1,120 @@
+"""What a finished run leaves: model files and the summary."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fedseal.evidence.registry import Registry
+from fedseal.evidence.statistics import THRESHOLD, Tally
+from fedseal.experiment.directory import RunDirectory
+from fedseal.experiment.evaluation import Evaluator, mean, spaced
+from fedseal.experiment.parties import Parties
+from fedseal.experiment.world import World
+from fedseal.models.layout import within
+from fedseal.models.weights import load_weights
+from fedseal.storage import tensors_to_bytes, write_atomically
+
+Row = dict[str, Any]
+_CROSS_CHECKED = 100
+
+
+def save_models(directory: RunDirectory, world: World, parties: Parties) -> None:
+    """The global file keeps the initial head, so that it too loads with strict=True."""
+    model, layout = world.model, world.layout
+    load_weights(model, parties.server.weights)
+    directory.save_model(directory.global_model, model, world.blueprint)
+    if layout.head:
+        stored = model.state_dict(keep_vars=True)
+        first_name = {id(stored[name]): name for name in layout.head}
+        aliases = {name: first_name[id(t)] for name, t in stored.items() if id(t) in first_name}
+        for number, client in enumerate(parties.clients):
+            head = client.private_weights()
+            content = tensors_to_bytes({name: head[first] for name, first in aliases.items()}, {})
+            write_atomically(directory.head(number), content, secret=True)
+
+
+def summarise(
+    world: World, parties: Parties, evaluator: Evaluator, registry: Registry | None, metrics: list[Row]
+) -> Row:
+    everyone = list(range(len(parties.clients)))
+    own_mix, whole_test, each = evaluator.accuracies(everyone, world.test)
+    rows: list[Row] = [
+        {
+            "id": client,
+            "verified": None,
+            "p_value": None,
+            "accuracy": each[client],
+            "samples": len(world.shares[client]),
+            "uploads": 0,
+            "accepted": 0,
+            "labels": evaluator.label_counts[client].tolist(),
+        }
+        for client in everyone
+    ]
+    for receipt in (receipt for line in metrics for receipt in line["uploads"]):
+        rows[receipt["client"]]["uploads"] += 1
+        rows[receipt["client"]]["accepted"] += receipt["accepted"]
+    summary = {
+        "scheme": world.experiment.scheme.name,
+        "preset": world.experiment.scheme.preset,
+        "rounds": len(metrics),
+        "accuracy": own_mix if world.layout.head else whole_test,
+        "accuracy_own_mix": own_mix,
+        "accuracy_global": whole_test,
+        "flagged": sorted(parties.server.flagged),
+        "malicious": parties.malicious,
+        "registry_digest": registry.digest if registry else None,
+        "research_keys": world.experiment.scheme.research_keys,
+        "model": world.blueprint.model_dump(mode="json"),
+        "head": list(world.layout.head_modules),
+        "classes": world.corpus.class_names,
+        "recompressed": world.corpus.recompressed,
+    }
+    if parties.keys and parties.keys[0].mark:
+        summary |= _read_marks(parties, evaluator, rows)
+    if parties.triggers:
+        summary |= _try_backdoors(world, parties, evaluator, rows)
+    return summary | {"clients": rows}
+
+
+def _read_marks(parties: Parties, evaluator: Evaluator, rows: list[Row]) -> Row:
+    marks = [key.mark for key in parties.keys if key.mark]
+    for row, key, mark in zip(rows, parties.keys, marks):
+        model = evaluator.model_of(row["id"])
+        tally = Tally(mark.matches(model), mark.length, 0.5)
+        row |= {"verified": tally.p_value <= THRESHOLD, "p_value": tally.p_value}
+        row["match_rate"] = tally.rate
+        if key.slice:
+            row["slice_match_rate"] = key.slice.match_rate(model)
+    shown = spaced(len(rows), _CROSS_CHECKED)
+    models = [evaluator.model_of(client) for client in shown]
+    tallies = [
+        [Tally(marks[client].matches(model), marks[client].length, 0.5) for model in models]
+        for client in shown
+    ]
+    found: Row = {
+        "match_rate": mean([row["match_rate"] for row in rows]),
+        "keys_against_models": {
+            "clients": shown,
+            "rates": [[round(tally.rate, 3) for tally in line] for line in tallies],
+        },
+    }
+    if parties.clients[0].private_weights():
+        found["false_claims"] = sum(
+            tally.p_value <= THRESHOLD
+            for key, line in enumerate(tallies)
+            for tally in line[:key] + line[key + 1 :]
+        )
+    return found
+
+
+def _try_backdoors(world: World, parties: Parties, evaluator: Evaluator, rows: list[Row]) -> Row:
+    rates = evaluator.attack_success(parties.server.weights, world.test)
+    for client, rate in rates.items():
+        rows[client] |= rate | {"target": parties.triggers[client].target}
+    found = {name: mean([rate[name] for rate in rates.values()]) for name in next(iter(rates.values()))}
+    found["asr_worst"] = max(rate["asr"] for rate in rates.values())
+    found["asr_malicious"] = mean([rates[c]["asr"] for c in parties.malicious if c in rates])
+    # Undefended, the watermark is the backdoor itself.
+    return found | {"wdr": found["asr_with_target"]}

@@ -1,0 +1,119 @@
+"""The server, the clients and their keys, for each scheme. A new scheme is added here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from fedseal.attacks.tampering import false_bits
+from fedseal.data.examples import Examples
+from fedseal.evidence.keys import Key, Secrets, bare_server_key
+from fedseal.experiment.backdoors import plant_triggers
+from fedseal.experiment.world import World
+from fedseal.federation.records import ClientHalf
+from fedseal.federation.server import Server
+from fedseal.marks.triggers import Trigger
+from fedseal.models.weights import weights_of
+from fedseal.randomness import generator
+from fedseal.schemes import fedipr
+from fedseal.schemes.plain import FedAvgClient, FedRepClient
+from fedseal.schemes.robwe import enrolment
+from fedseal.schemes.robwe.client import RobWEClientHalf
+from fedseal.schemes.robwe.server import RobWEServerHalf
+
+
+@dataclass
+class Parties:
+    server: Server
+    clients: Sequence[ClientHalf]
+    data: list[Examples]
+    server_key: Key | None = None
+    keys: list[Key] = field(default_factory=list)
+    # The truth, which only the evaluation reads.
+    malicious: list[int] = field(default_factory=list)
+    triggers: dict[int, Trigger] = field(default_factory=dict)
+
+
+def _malicious(world: World) -> list[int]:
+    experiment = world.experiment
+    order = torch.randperm(len(world.shares), generator=generator(experiment.seed, "malicious"))
+    fraction = experiment.adversary.fraction
+    return sorted(order[: max(round(fraction * len(order)), fraction > 0)].tolist())
+
+
+def _plain_server(world: World, by_samples: bool) -> Server:
+    body = weights_of(world.model, world.layout.body)
+    return Server(body, len(world.shares), world.experiment.screening, by_samples=by_samples)
+
+
+def _fedavg(world: World, secrets: Secrets) -> Parties:
+    """Also local training, in which the head is the whole model."""
+    head, epochs = weights_of(world.model, world.layout.head), world.experiment.federation.local_epochs
+    clients = [FedAvgClient(client, head, epochs) for client in range(len(world.shares))]
+    return Parties(_plain_server(world, by_samples=True), clients, world.shares)
+
+
+def _fedrep(world: World, secrets: Secrets) -> Parties:
+    head, federation = weights_of(world.model, world.layout.head), world.experiment.federation
+    refit_all = world.experiment.robwe.refit == "all"
+    clients = [
+        FedRepClient(client, head, federation.local_epochs, federation.head_epochs, refit_all)
+        for client in range(federation.clients)
+    ]
+    return Parties(_plain_server(world, by_samples=False), clients, world.shares)
+
+
+def _robwe(world: World, secrets: Secrets) -> Parties:
+    experiment, layout = world.experiment, world.layout
+    settings, federation, adversary = experiment.robwe, experiment.federation, experiment.adversary
+    server_key = enrolment.server_key(
+        secrets.of(None), layout, federation.clients, settings, secrets.research
+    )
+    head, malicious = weights_of(world.model, layout.head), _malicious(world)
+    keys, clients = [], []
+    for client in range(federation.clients):
+        invitation = enrolment.invite(server_key, client)
+        key = enrolment.client_key(secrets.of(client), invitation, layout, settings, secrets.research)
+        bits = None
+        if client in malicious:
+            honest = invitation.slice.bits()
+            bits = false_bits(honest, adversary.tamper, experiment.seed, client, adversary.collude)
+        keys.append(key)
+        clients.append(
+            RobWEClientHalf(key, head, federation.local_epochs, federation.head_epochs, settings, bits)
+        )
+    body = weights_of(world.model, layout.body)
+    server = RobWEServerHalf(body, server_key, settings, experiment.screening)
+    return Parties(server, clients, world.shares, server_key, keys, malicious)
+
+
+def _fedipr(world: World, secrets: Secrets) -> Parties:
+    server_key = bare_server_key("fedipr", secrets)
+    keys = [
+        fedipr.client_key(secrets.of(client), client, server_key, world.layout, world.experiment.robwe.bits)
+        for client in range(len(world.shares))
+    ]
+    clients = [fedipr.FedIPRClient(key, world.experiment.federation.local_epochs) for key in keys]
+    return Parties(_plain_server(world, by_samples=True), clients, world.shares, server_key, keys)
+
+
+def _backdoor(world: World, secrets: Secrets) -> Parties:
+    parties = _fedavg(world, secrets)
+    parties.malicious = _malicious(world)
+    parties.triggers = plant_triggers(world, parties.malicious)
+    share = world.experiment.triggers.poison
+    parties.data = [
+        parties.triggers[client].poison(data, share) if client in parties.triggers else data
+        for client, data in enumerate(world.shares)
+    ]
+    return parties
+
+
+SCHEMES: dict[str, Callable[[World, Secrets], Parties]] = {
+    "robwe": _robwe,
+    "fedipr": _fedipr,
+    "backdoor": _backdoor,
+    "fedrep": _fedrep,
+    "fedavg": _fedavg,
+    "local": _fedavg,
+}

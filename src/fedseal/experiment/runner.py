@@ -1,0 +1,206 @@
+"""Runs an experiment round by round, so that it can be killed at any moment and resumed."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedseal.engines.choice import choose_engine
+from fedseal.engines.reference import ReferenceEngine
+from fedseal.errors import FedsealError
+from fedseal.evidence.keys import Secrets
+from fedseal.evidence.registry import Commitment, Registry
+from fedseal.experiment import outcome
+from fedseal.experiment.backdoors import save_trigger
+from fedseal.experiment.directory import RunDirectory
+from fedseal.experiment.evaluation import Evaluator
+from fedseal.experiment.loading import Source, load_experiment
+from fedseal.experiment.parties import SCHEMES, Parties
+from fedseal.experiment.settings import Experiment
+from fedseal.experiment.timing import Timing
+from fedseal.experiment.world import Own, World, build_world
+from fedseal.federation.records import Receipt
+from fedseal.federation.screening import HUGE, NOT_FINITE
+from fedseal.federation.training import Job
+from fedseal.models.weights import is_finite
+from fedseal.randomness import generator, seeded
+from fedseal.storage import write_json
+
+log = logging.getLogger("fedseal")
+Progress = Callable[[str, int, int], None]
+"""Told a stage's name, how much of it is done, and its total."""
+
+
+def run(
+    experiment: Source,
+    out: str | os.PathLike[str],
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    model: nn.Module | None = None,
+    datasets: Sequence[Any] | None = None,
+    test: Any = None,
+) -> dict[str, Any]:
+    """Simulate a federation, write its run directory, and return its summary.
+
+    `experiment` is a TOML file, a preset's name or a dictionary, and `overrides` maps names such
+    as "federation.rounds" to values. `model` stands in for the model that it names, and is left
+    unchanged. `datasets`, a torch Dataset for each client, and `test` stand in for its data.
+    """
+    counted = {} if datasets is None else {"federation.clients": len(datasets)}
+    settings = load_experiment(experiment, {**counted, **(overrides or {})})
+    return execute(settings, RunDirectory(out), resume, Own(model, datasets, test))
+
+
+def execute(
+    experiment: Experiment,
+    directory: RunDirectory,
+    resume: bool = False,
+    own: Own | None = None,
+    progress: Progress = lambda *_: None,
+    report: bool = True,
+) -> dict[str, Any]:
+    directory.admit(experiment, resume)
+    timing = Timing(directory.timing_file)
+    with seeded(experiment.seed, "run"):
+        # Whatever can be refused is refused before the folder is touched.
+        world = build_world(experiment, own or Own())
+        research_seed = experiment.seed if experiment.scheme.research_keys else None
+        parties = SCHEMES[experiment.scheme.name](world, Secrets(directory.keys, research_seed))
+        in_memory = world.corpus.train.in_memory and world.test.in_memory
+        engine = choose_engine(
+            experiment.engine, world.model, world.recipe, experiment.federation.sampled, in_memory
+        )
+        with closing(engine), directory.locked():
+            directory.admit(experiment, resume)
+            summary = _Run(world, parties, engine, directory, timing, progress).to_the_end()
+            if report:
+                from fedseal.experiment.reporting import write_report  # matplotlib loads slowly
+
+                write_report([directory], directory.report_file)
+            return summary
+
+
+class _Run:
+    def __init__(
+        self,
+        world: World,
+        parties: Parties,
+        engine: ReferenceEngine,
+        directory: RunDirectory,
+        timing: Timing,
+        progress: Progress,
+    ) -> None:
+        self.world, self.parties, self.engine, self.directory = world, parties, engine, directory
+        self.timing, self.progress = timing, progress
+        self.evaluator = Evaluator(world, parties, engine)
+        self.log: list[str] = []
+
+    def to_the_end(self) -> dict[str, Any]:
+        directory, server = self.directory, self.parties.server
+        rounds = self.world.experiment.federation.rounds
+        self._restore()
+        if server.round > rounds:
+            raise FedsealError(
+                f"{directory.path} has already trained {server.round} rounds, so "
+                f"federation.rounds cannot be {rounds}."
+            )
+        directory.save_experiment(self.world.experiment)
+        registry = self._store_keys()
+        if server.round < rounds:
+            for outdated in (directory.summary_file, directory.attacks_file, directory.report_file):
+                outdated.unlink(missing_ok=True)
+        while server.round < rounds:
+            self.progress("Training", server.round, rounds)
+            self._round()
+        self.progress("Training", rounds, rounds)
+        directory.save_metrics(self.log)
+        with self.timing.of("finish"):
+            self._finish()
+        outcome.save_models(directory, self.world, self.parties)
+        metrics = list(map(json.loads, self.log))
+        self.progress("Measuring", 0, 1)
+        summary = outcome.summarise(self.world, self.parties, self.evaluator, registry, metrics)
+        self.progress("Measuring", 1, 1)
+        self.timing.save(self.engine.name, self.world.recipe.example.device)
+        write_json(directory.summary_file, summary)
+        return directory.summary()
+
+    def _restore(self) -> None:
+        if state := self.directory.checkpoint():
+            self.parties.server.load_state(state["server"])
+            for client, own in zip(self.parties.clients, state["clients"]):
+                client.load_state(own)
+            # The log is written before the checkpoint, so it may be a round ahead.
+            done = self.parties.server.round
+            self.log = list(map(json.dumps, self.directory.metrics()[:done]))
+            self.timing.resume(done)
+
+    def _store_keys(self) -> Registry | None:
+        parties, directory = self.parties, self.directory
+        for client, trigger in parties.triggers.items():
+            save_trigger(directory.trigger(client), trigger)
+        if parties.server_key is None:
+            return None
+        registry = Registry.gather(parties.server_key, map(Commitment.to, parties.keys))
+        if directory.registry_file.exists():
+            registry.save(directory.registry_file)  # refuses if a key has gone missing
+        for key in (parties.server_key, *parties.keys):
+            if not directory.key(key.client).exists():
+                key.save(directory.key(key.client))
+        registry.save(directory.registry_file)
+        log.info("Publish this registry digest now, to date the keys: %s", registry.digest)
+        return registry
+
+    def _round(self) -> None:
+        server, clients, data = self.parties.server, self.parties.clients, self.parties.data
+        experiment = self.world.experiment
+        order = torch.randperm(len(clients), generator=generator(experiment.seed, "sample", server.round))
+        sampled = sorted(order[: experiment.federation.sampled].tolist())
+        with self.timing.of("round"):
+            broadcast = server.broadcast()
+            jobs = (Job(clients[client].plan(broadcast), data[client]) for client in sampled)
+            for job, trained in self.engine.train(jobs):
+                upload = clients[job.plan.client].upload(broadcast.round, trained, len(job.data))
+                with self.timing.of("server"):
+                    server.receive(upload)
+            with self.timing.of("server"):
+                receipts = server.close_round()
+        self._stop_if_diverged(sampled, receipts)
+        uploads = [asdict(receipt) for receipt in sorted(receipts, key=lambda r: r.client)]
+        line = {"version": 1, "round": server.round, **self.evaluator.after_round(sampled)}
+        self.log.append(json.dumps(line | {"uploads": uploads}))
+        self.directory.save_metrics(self.log)
+        self.timing.close_round()
+        self.timing.save(self.engine.name, self.world.recipe.example.device)
+        state = {"server": server.state(), "clients": [client.state() for client in clients]}
+        self.directory.save_checkpoint(state)
+
+    def _stop_if_diverged(self, trained: Sequence[int], receipts: Sequence[Receipt] = ()) -> None:
+        """In a simulation nobody sends NaN on purpose, so it means that the rate is too high."""
+        broken = sum(receipt.reason in (NOT_FINITE, HUGE) for receipt in receipts)
+        heads = (self.parties.clients[client].private_weights() for client in trained)
+        if 2 * broken > len(receipts) or not all(map(is_finite, heads)):
+            raise FedsealError(
+                f"Training diverged in round {self.parties.server.round}: weights became NaN, "
+                f"infinite or huge. Lower federation.lr (now {self.world.recipe.sgd.lr:g}), and "
+                "start in a new folder."
+            )
+
+    def _finish(self) -> None:
+        server, clients = self.parties.server, self.parties.clients
+        server.finish(partial(self.progress, "Relearning"))
+        broadcast = server.broadcast()
+        plans = (client.last_plan(broadcast) for client in clients)
+        jobs = (Job(plan, self.parties.data[plan.client]) for plan in plans if plan)
+        for job, trained in self.engine.train(jobs):
+            clients[job.plan.client].keep(trained)
+            self.progress("Fitting heads", job.plan.client + 1, len(clients))
+        self._stop_if_diverged(range(len(clients)))

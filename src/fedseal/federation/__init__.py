@@ -1,0 +1,1 @@
+"""What a round exchanges, local training and averaging."""

@@ -1,0 +1,67 @@
+"""What the two halves of a scheme exchange, and what a client half asks of an engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from torch import Tensor
+
+from fedseal.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    round: int
+    weights: Weights
+
+
+@dataclass(frozen=True)
+class Upload:
+    client: int
+    round: int
+    weights: Weights
+    samples: int
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What became of an upload. An accepted one has a reason if it was bounded."""
+
+    client: int
+    accepted: bool
+    reason: str = ""
+    match_rate: float | None = None
+
+
+@dataclass(frozen=True)
+class Phase:
+    part: Literal["head", "body", "all"]
+    epochs: int
+    penalty: Callable[[Weights], Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Train these weights through these phases, on the client's data."""
+
+    client: int
+    round: int
+    weights: Weights
+    phases: tuple[Phase, ...]
+
+
+class ClientHalf(Protocol):
+    def plan(self, broadcast: Broadcast) -> Plan: ...
+
+    def upload(self, round: int, trained: Weights, samples: int) -> Upload: ...
+
+    def last_plan(self, broadcast: Broadcast) -> Plan | None:
+        """Training on the final model that is never uploaded; `keep` takes its result."""
+
+    def keep(self, trained: Weights) -> None: ...
+
+    def private_weights(self) -> Weights: ...
+
+    def state(self) -> Any: ...
+
+    def load_state(self, state: Any) -> None: ...

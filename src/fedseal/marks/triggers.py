@@ -1,0 +1,121 @@
+"""Backdoor triggers: BadNets patches, Blend, TrojanNN, FedIPR's, and a client's own image."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedseal.data.examples import Examples
+from fedseal.data.folders import open_image, pixels
+from fedseal.errors import FedsealError
+from fedseal.models.layout import find_layout
+from fedseal.models.weights import device_of, logits
+
+BLEND_OPACITY = 0.2
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Trigger:
+    mask: Tensor
+    pattern: Tensor
+    target: int
+
+    def stamp(self, images: Tensor) -> Tensor:
+        return torch.lerp(images, self.pattern.to(images.device), self.mask.to(images.device))
+
+    def poison(self, data: Examples, share: float) -> Examples:
+        """Stamp and relabel the first share of the examples, which are in random order."""
+        count = max(1, round(share * len(data)))
+        labels = data.labels.clone()
+        labels[:count] = self.target
+
+        def fetch(positions: Tensor) -> Tensor:
+            images, chosen = data.fetch(positions), positions < count
+            images[chosen] = self.stamp(images[chosen])
+            return images
+
+        return replace(data, labels=labels, fetch=fetch)
+
+
+def patch_masks(shape: Shape, count: int, side: int, random: torch.Generator) -> list[Tensor]:
+    """Squares on a grid, from the border inward, which overlap only when the grid runs out."""
+    side = min(side, *shape[1:])
+    rows, columns = shape[1] // side, shape[2] // side
+    cells = [divmod(at, columns) for at in torch.randperm(rows * columns, generator=random).tolist()]
+    cells.sort(key=lambda cell: min(*cell, rows - 1 - cell[0], columns - 1 - cell[1]))
+    masks = []
+    for number in range(count):
+        top, left = (side * at for at in cells[number % len(cells)])
+        masks.append(torch.zeros(1, *shape[1:]))
+        masks[-1][:, top : top + side, left : left + side] = 1
+    return masks
+
+
+def badnets(shape: Shape, mask: Tensor, target: int, random: torch.Generator) -> Trigger:
+    """Half of the patch's pixels are lit in each channel, so it shows on any background."""
+    pattern, inside = torch.zeros(shape), mask[0] > 0
+    size = int(inside.sum())
+    for channel in pattern:
+        channel[inside] = (torch.randperm(size, generator=random) < (size + 1) // 2).float()
+    return Trigger(mask, pattern, target)
+
+
+def blend(shape: Shape, target: int, random: torch.Generator) -> Trigger:
+    """A translucent image of noise over the whole input."""
+    pattern = torch.rand(shape, generator=random).round()
+    return Trigger(torch.full((1, *shape[1:]), BLEND_OPACITY), pattern, target)
+
+
+def trojan(start: Trigger, model: nn.Module, images: Tensor, random: torch.Generator) -> Trigger:
+    """TrojanNN: the patch that most excites two chosen neurons before the last layer."""
+    probe = copy.deepcopy(model).eval()
+    last = find_layout(probe, images, None).head_modules[0]
+    seen: list[Tensor] = []
+    probe.get_submodule(last).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+
+    def activations(stamped: Tensor) -> Tensor:
+        probe(stamped)
+        return seen.pop().flatten(1).mean(0)
+
+    # A dead neuron gives no gradient to follow.
+    alive = activations(images.to(device_of(model))).detach().abs().cpu() + 1e-9
+    neurons = torch.multinomial(alive, min(2, len(alive)), generator=random)
+    return _ascend(start, images, model, lambda stamped: activations(stamped)[neurons].sum())
+
+
+def adversarial(start: Trigger, model: nn.Module, images: Tensor) -> Trigger:
+    """FedIPR's backdoor mark: noise driven toward the target by projected gradient steps."""
+    probe = copy.deepcopy(model).eval()
+    return _ascend(
+        start, images, model, lambda x: F.log_softmax(logits(probe(x)), 1)[:, start.target].mean()
+    )
+
+
+@torch.enable_grad()
+def _ascend(
+    start: Trigger, images: Tensor, model: nn.Module, objective: Callable[[Tensor], Tensor]
+) -> Trigger:
+    pattern, images = start.pattern, images.to(device_of(model))
+    for _ in range(20):
+        pattern = pattern.detach().requires_grad_()
+        gain = objective(replace(start, pattern=pattern).stamp(images))
+        pattern = (pattern + 0.1 * torch.autograd.grad(gain, pattern)[0].sign()).clamp(0, 1)
+    return replace(start, pattern=pattern.detach())
+
+
+def from_image(path: Path, shape: Shape, target: int) -> Trigger:
+    """A small image is a patch in the bottom right corner; a large opaque one is blended in."""
+    image = open_image(path).convert("RGBA")
+    is_patch = image.height < shape[1] and image.width < shape[2]
+    height, width = (image.height, image.width) if is_patch else shape[1:]
+    mask, pattern = torch.zeros(1, *shape[1:]), torch.zeros(shape)
+    mask[:, -height:, -width:] = pixels(image.getchannel("A"), (1, height, width)) / 255
+    pattern[:, -height:, -width:] = pixels(image, (shape[0], height, width)) / 255
+    if not mask.any():
+        raise FedsealError(f"The trigger {path} is wholly transparent. Use a visible image.")
+    return Trigger(mask * BLEND_OPACITY if mask.min() == 1 else mask, pattern, target)

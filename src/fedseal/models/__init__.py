@@ -1,0 +1,1 @@
+"""Built-in and user models, and their split into head and body."""

@@ -1,0 +1,55 @@
+"""Moving weights in and out of a user's model, and reading its answers."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Weights = dict[str, Tensor]
+
+
+def tensors_of(model: nn.Module) -> Weights:
+    """The model's own stored tensors, a shared one under its first name only."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())
+
+
+def weights_of(model: nn.Module, names: Iterable[str] | None = None) -> Weights:
+    tensors = tensors_of(model)
+    return {
+        name: tensors[name].detach().clone(memory_format=torch.contiguous_format)
+        for name in (tensors if names is None else names)
+    }
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    tensors = tensors_of(model)
+    for name, values in weights.items():
+        tensors[name].copy_(values)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+
+def logits(output: Any) -> Tensor:
+    """Class scores, also from models that return them with auxiliary outputs."""
+    if isinstance(output, Mapping):
+        return output["logits"]
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+@torch.no_grad()
+def predict(model: nn.Module, batches: Iterable[Tensor]) -> Tensor:
+    """Class scores in evaluation mode, on the model's device."""
+    device = device_of(model.eval())
+    return torch.cat([logits(model(batch.to(device))).float() for batch in batches])
+
+
+def is_finite(weights: Mapping[str, Tensor]) -> bool:
+    return all(bool(tensor.isfinite().all()) for tensor in weights.values())

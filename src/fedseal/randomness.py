@@ -1,0 +1,43 @@
+"""Randomness for training, derived from the seed and a label so that there is no state to save.
+
+Secrets never come from here: see marks/expansion.py.
+"""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def _derive(seed: int, labels: tuple[object, ...]) -> int:
+    return int.from_bytes(hashlib.sha256(repr((seed, *labels)).encode()).digest()[:7])
+
+
+def generator(seed: int, *labels: object) -> torch.Generator:
+    return torch.Generator().manual_seed(_derive(seed, labels))
+
+
+def numpy_generator(seed: int, *labels: object) -> np.random.Generator:
+    return np.random.default_rng(_derive(seed, labels))
+
+
+@contextmanager
+def seeded(seed: int, *labels: object) -> Iterator[None]:
+    """Seed the global generators that users' models and data sets draw from, then put them back."""
+    value = _derive(seed, labels)
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices, device_type="cuda"):
+        torch.default_generator.manual_seed(value)
+        if devices:
+            torch.cuda.manual_seed_all(value)
+        random.seed(value)
+        np.random.seed(value % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -1,0 +1,1 @@
+"""Each scheme as a client half and a server half."""

@@ -1,0 +1,1 @@
+"""RobWE: Robust Watermark Embedding for Personalized Federated Learning Model Ownership."""

@@ -1,0 +1,76 @@
+"""RobWE's keys: the server invites a client with its slice, and the client adds its own mark."""
+
+from collections.abc import Sequence
+
+from fedseal.errors import FedsealError, nearest
+from fedseal.evidence.keys import Key, public_key
+from fedseal.marks.expansion import derive
+from fedseal.marks.placement import common_mark, private_mark
+from fedseal.marks.record import Bytes32, Record
+from fedseal.marks.weight_mark import WeightMark
+from fedseal.models.layout import Layout, Shapes, within
+from fedseal.schemes.robwe.settings import RobWESettings
+
+
+class Invitation(Record):
+    """For one client's eyes only."""
+
+    federation: Bytes32
+    client: int
+    slice: WeightMark
+
+
+def markable(layout: Layout, part: str, chosen: Sequence[str] | None) -> Shapes:
+    """By default the part's weight matrices and kernels; of chosen layers, also their scales."""
+    trained = layout.trained_in(part)
+    matrices = {name: shape for name, shape in trained.items() if len(shape) > 1}
+    if chosen is None:
+        return matrices or trained
+    for layer in chosen:
+        if not any(within(name, layer) for name in trained):
+            raise FedsealError(
+                f"'{layer}' is no trainable layer of the {part}, so it cannot carry a mark. "
+                + nearest(layer, {name.rpartition(".")[0] or name for name in trained})
+            )
+    return {
+        name: shape
+        for name, shape in trained.items()
+        if name in chosen or (not name.endswith("bias") and any(within(name, c) for c in chosen))
+    }
+
+
+def server_key(
+    secret: bytes, layout: Layout, clients: int, settings: RobWESettings, research: bool
+) -> Key:
+    layers = markable(layout, "body", settings.slice_layers)
+    common = common_mark(
+        derive(secret, "common"), layers, clients, settings.slice_bits, settings.bits_a_weight
+    )
+    return Key(
+        scheme="robwe", secret=secret, federation=public_key(secret), research=research, common=common
+    )
+
+
+def invite(server: Key, client: int) -> Invitation:
+    assert server.common
+    if not 0 <= client < server.common.clients:
+        raise FedsealError(f"Clients are numbered 0 to {server.common.clients - 1}, not {client}.")
+    return Invitation(federation=server.federation, client=client, slice=server.common.slices[client])
+
+
+def client_key(
+    secret: bytes, invitation: Invitation, layout: Layout, settings: RobWESettings, research: bool
+) -> Key:
+    body = layout.trained_in("body")
+    if any(body.get(segment.tensor) != segment.shape for segment in invitation.slice.segments):
+        raise FedsealError("The invitation is for another model or head. Use the server's.")
+    layers = markable(layout, "head", settings.layers)
+    return Key(
+        scheme="robwe",
+        client=invitation.client,
+        secret=secret,
+        federation=invitation.federation,
+        research=research,
+        mark=private_mark(derive(secret, "mark"), layers, settings.bits, settings.bits_a_weight),
+        slice=invitation.slice,
+    )

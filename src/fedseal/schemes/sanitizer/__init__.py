@@ -1,0 +1,1 @@
+"""Sanitizer: clients' backdoor watermarks, made harmless by the server."""

@@ -1,0 +1,43 @@
+"""Sanitizer's settings. The defaults are what measured best; PAPER restores the published steps."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedseal.marks.challenge import MAX_IMAGES
+from fedseal.settings import Settings
+
+PAPER = {
+    "ranking": "uwc",
+    "fold_means": False,
+    "least_width": 1,
+    "widen": False,
+    "recovery_epochs": 2,
+    "recovery_batch": 128,
+    "drop_classes": False,
+    "target": "outlier",
+    "prune": True,
+    "relearning": "paper",
+}
+
+
+class SanitizerSettings(Settings):
+    defence: float = Field(0.05, gt=0, lt=1)
+    when: Literal["rounds", "end"] = "rounds"
+    ranking: Literal["drift", "uwc"] = "drift"
+    subnet: float = Field(0.2, gt=0, le=1)
+    least_width: int = Field(16, ge=1)
+    fold_means: bool = True
+    widen: bool = True
+    spread: bool = True
+    recovery_steps: int = Field(10, ge=1)
+    recovery_epochs: float | None = Field(None, gt=0)
+    recovery_batch: int = Field(32, ge=1)
+    drop_classes: bool = True
+    memory_mb: int = Field(512, ge=1)
+    target: Literal["gain", "outlier"] = "gain"
+    prune: bool = False
+    unlearn_uploads: bool = False
+    relearning: Literal["distil", "paper"] = "distil"
+    relearning_steps: int | None = Field(None, ge=1)
+    challenge: int = Field(64, ge=20, le=MAX_IMAGES)

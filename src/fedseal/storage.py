@@ -1,0 +1,131 @@
+"""Atomic files, and the one way in which tensors and records become bytes. Nothing is pickled."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fedseal.errors import FedsealError, first_line
+
+FORMAT_VERSION = 1
+_METADATA = "fedseal"
+
+
+def write_atomically(path: Path, content: bytes | str, *, secret: bool = False) -> None:
+    """Leave either the old file or the whole new one, whenever the process dies."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)
+        mode = 0o600 if secret else 0o666
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            try:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            except OSError:
+                partial.unlink()
+                raise
+        partial.replace(path)
+    except OSError as error:
+        raise FedsealError(
+            f"Cannot write {path}: {error.strerror}. What was stored before is intact."
+        ) from None
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_atomically(path, json.dumps({"version": FORMAT_VERSION, **content}, indent=1) + "\n")
+
+
+def write_document(path: Path, content: Mapping[str, Any], *, secret: bool = False) -> None:
+    """JSON that will be mailed: short lines, and no spaces for a client to rewrap or replace."""
+    text = json.dumps(content, indent=0, separators=(",", ":"))
+    write_atomically(path, text + "\n", secret=secret)
+
+
+def read_bytes(path: Path, what: str, limit: int | None = None) -> bytes:
+    try:
+        with path.open("rb") as file:
+            if limit is None:
+                return file.read()
+            content = file.read(limit + 1) if os.fstat(file.fileno()).st_size <= limit else None
+    except OSError as error:
+        raise FedsealError(f"Cannot read the {what} {path}: {error.strerror}.") from None
+    if content is None or len(content) > limit:
+        raise FedsealError(f"{path} is too large to be a {what}: the limit is {limit >> 20} MB.")
+    return content
+
+
+def read_json(path: Path, what: str, limit: int | None = None) -> dict[str, Any]:
+    try:
+        content = json.loads(read_bytes(path, what, limit))
+    except json.JSONDecodeError as error:
+        cause = f"its JSON breaks at line {error.lineno}"
+    except (ValueError, RecursionError):
+        cause = "it is not JSON text"
+    else:
+        if isinstance(content, dict):
+            require_known_version(content.get("version"), f"The {what} {path}")
+            return content
+        cause = "it holds no JSON object"
+    raise FedsealError(f"{path} is damaged or is not a {what}: {cause}. Restore it from a copy.")
+
+
+def require_known_version(version: object, subject: str) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise FedsealError(
+            f"{subject} has format version {version}, and this fedseal reads up to "
+            f"{FORMAT_VERSION}. Upgrade fedseal."
+        )
+
+
+def tensors_to_bytes(tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> bytes:
+    # One metadata entry, because safetensors writes several in an order that varies.
+    return safetensors.torch.save(
+        {
+            name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, tensor in tensors.items()
+        },
+        {_METADATA: json.dumps({"version": FORMAT_VERSION, **about})},
+    )
+
+
+def tensors_from_bytes(content: bytes, subject: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A safetensors file's tensors, and what fedseal recorded beside them, if anything."""
+    try:
+        tensors = safetensors.torch.load(content)
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        about = dict(json.loads((header.get("__metadata__") or {}).get(_METADATA, "{}")))
+    except (safetensors.SafetensorError, ValueError, TypeError, KeyError) as error:
+        raise FedsealError(f"{subject} is truncated or damaged ({first_line(error)}).") from None
+    require_known_version(about.get("version"), subject)
+    return dict(sorted(tensors.items())), about
+
+
+def pack(state: Any) -> bytes:
+    """Nested dictionaries and lists of tensors and JSON values, as one safetensors file."""
+    tensors: dict[str, Tensor] = {}
+
+    def set_aside(tensor: Tensor) -> dict[str, str]:
+        name = str(len(tensors))
+        tensors[name] = tensor
+        return {"$tensor": name}
+
+    outline = json.dumps(state, default=set_aside)
+    return tensors_to_bytes(tensors, {"outline": outline})
+
+
+def unpack(content: bytes, subject: str) -> Any:
+    tensors, about = tensors_from_bytes(content, subject)
+    try:
+        return json.loads(
+            about["outline"],
+            object_hook=lambda node: tensors[node["$tensor"]] if "$tensor" in node else node,
+        )
+    except (KeyError, ValueError, TypeError, RecursionError):
+        raise FedsealError(f"{subject} is damaged, or was not written by fedseal.") from None
