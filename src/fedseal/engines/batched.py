@@ -15,7 +15,7 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor, nn
 
-from fedseal.engines.channels_last import fastest_form
+from fedseal.models.channels_last import fastest_form
 from fedseal.engines.linear_heads import head_is_linear, train_linear_heads
 from fedseal.engines.reference import Item, ReferenceEngine, Result
 from fedseal.federation.training import Job, Recipe, Trainer

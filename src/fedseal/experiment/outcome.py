@@ -7,21 +7,31 @@ import torch
 
 from fedseal.evidence.registry import Registry
 from fedseal.evidence.statistics import THRESHOLD, Tally
+from fedseal.experiment import backdoor_outcome
+from fedseal.experiment.backdoors import save_trigger
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.evaluation import Evaluator, mean, spaced
 from fedseal.experiment.parties import Parties
 from fedseal.experiment.world import World
 from fedseal.models.layout import within
 from fedseal.models.weights import load_weights
+from fedseal.schemes.sanitizer.server import SanitizerServerHalf
 from fedseal.storage import tensors_to_bytes, write_atomically
 
 Row = dict[str, Any]
 _CROSS_CHECKED = 100
 
 
-def save_models(directory: RunDirectory, world: World, parties: Parties) -> None:
+def save_results(directory: RunDirectory, world: World, parties: Parties) -> None:
     """The global file keeps the initial head, so that it too loads with strict=True."""
     model, layout = world.model, world.layout
+    if isinstance(parties.server, SanitizerServerHalf):
+        for client, finding in parties.server.findings.items():
+            save_trigger(directory.trigger(client, recovered=True), finding.trigger)
+        for key in parties.keys:
+            key.save(directory.key(key.client))
+        load_weights(model, parties.server.unsanitised)
+        directory.save_model(directory.undefended_model, model, world.blueprint)
     load_weights(model, parties.server.weights)
     directory.save_model(directory.global_model, model, world.blueprint)
     if layout.head:
@@ -74,7 +84,9 @@ def summarise(
     if parties.keys and parties.keys[0].mark:
         summary |= _read_marks(parties, evaluator, rows)
     if parties.triggers:
-        summary |= _try_backdoors(world, parties, evaluator, rows)
+        summary |= backdoor_outcome.try_backdoors(world, parties, evaluator, rows)
+    if isinstance(parties.server, SanitizerServerHalf):
+        summary |= backdoor_outcome.query_marks(world, parties.server, parties, evaluator, rows)
     return summary | {"clients": rows}
 
 
@@ -107,14 +119,3 @@ def _read_marks(parties: Parties, evaluator: Evaluator, rows: list[Row]) -> Row:
             for tally in line[:key] + line[key + 1 :]
         )
     return found
-
-
-def _try_backdoors(world: World, parties: Parties, evaluator: Evaluator, rows: list[Row]) -> Row:
-    rates = evaluator.attack_success(parties.server.weights, world.test)
-    for client, rate in rates.items():
-        rows[client] |= rate | {"target": parties.triggers[client].target}
-    found = {name: mean([rate[name] for rate in rates.values()]) for name in next(iter(rates.values()))}
-    found["asr_worst"] = max(rate["asr"] for rate in rates.values())
-    found["asr_malicious"] = mean([rates[c]["asr"] for c in parties.malicious if c in rates])
-    # Undefended, the watermark is the backdoor itself.
-    return found | {"wdr": found["asr_with_target"]}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -20,6 +21,9 @@ from fedseal.schemes.plain import FedAvgClient, FedRepClient
 from fedseal.schemes.robwe import enrolment
 from fedseal.schemes.robwe.client import RobWEClientHalf
 from fedseal.schemes.robwe.server import RobWEServerHalf
+from fedseal.schemes.sanitizer.enrolment import make_key
+from fedseal.schemes.sanitizer.server import SanitizerServerHalf
+from fedseal.schemes.sanitizer.workbench import Workbench
 
 
 @dataclass
@@ -109,8 +113,33 @@ def _backdoor(world: World, secrets: Secrets) -> Parties:
     return parties
 
 
+def _sanitizer(world: World, secrets: Secrets) -> Parties:
+    experiment, parties = world.experiment, _backdoor(world, secrets)
+    assert world.defence
+    server_secret = secrets.of(None)
+    key_of = partial(
+        make_key,
+        server_secret=server_secret,
+        shape=world.blueprint.shape,
+        classes=world.blueprint.classes,
+        settings=experiment.sanitizer,
+        research=secrets.research,
+        normalisation=experiment.data.normalisation,
+    )
+    parties.server_key = key_of(server_secret, None)
+    keys = [key_of(secrets.of(client), client) for client in range(len(world.shares))]
+    bf16 = experiment.precision == "bf16"
+    bench = Workbench(world.model, world.layout, world.defence, experiment.seed, bf16)
+    server = SanitizerServerHalf(
+        world.model, bench, parties.server_key, keys, experiment.sanitizer, experiment.screening
+    )
+    parties.server, parties.keys = server, server.keys  # it completes them as it finishes
+    return parties
+
+
 SCHEMES: dict[str, Callable[[World, Secrets], Parties]] = {
     "robwe": _robwe,
+    "sanitizer": _sanitizer,
     "fedipr": _fedipr,
     "backdoor": _backdoor,
     "fedrep": _fedrep,

@@ -124,7 +124,7 @@ class _Run:
         directory.save_metrics(self.log)
         with self.timing.of("finish"):
             self._finish()
-        outcome.save_models(directory, self.world, self.parties)
+        outcome.save_results(directory, self.world, self.parties)
         metrics = list(map(json.loads, self.log))
         self.progress("Measuring", 0, 1)
         summary = outcome.summarise(self.world, self.parties, self.evaluator, registry, metrics)

@@ -29,6 +29,11 @@ class Layout:
     is_random: bool
     """Whether training draws random numbers, as dropout does."""
 
+    @property
+    def last_layer(self) -> str:
+        """The last to run, which need not be the last declared."""
+        return _last_layer(self.trained)[0]
+
     def trained_in(self, part: str) -> Shapes:
         """Of "head", "body" or "all"."""
         names = {"head": self.head, "body": self.body, "all": self.trained}[part]

@@ -41,3 +41,8 @@ class SanitizerSettings(Settings):
     relearning: Literal["distil", "paper"] = "distil"
     relearning_steps: int | None = Field(None, ge=1)
     challenge: int = Field(64, ge=20, le=MAX_IMAGES)
+
+    @property
+    def alters_uploads(self) -> bool:
+        """If not, the model before relearning is exactly that of an undefended run."""
+        return self.when == "rounds" and (self.prune or self.unlearn_uploads)

@@ -1,0 +1,65 @@
+"""What became of the clients' backdoors, and of the watermarks that took their place."""
+
+import copy
+from typing import Any
+
+from fedseal.evidence.queries import answering, ask_challenge, ask_environment, detection_rate
+from fedseal.evidence.statistics import THRESHOLD
+from fedseal.experiment.evaluation import Evaluator, mean
+from fedseal.experiment.parties import Parties
+from fedseal.experiment.world import World
+from fedseal.models.weights import load_weights
+from fedseal.schemes.sanitizer.server import SanitizerServerHalf
+
+Row = dict[str, Any]
+
+
+def _means(rows: list[Row], *names: str) -> Row:
+    return {name: mean([row[name] for row in rows if row.get(name) is not None]) for name in names}
+
+
+def try_backdoors(world: World, parties: Parties, evaluator: Evaluator, rows: list[Row]) -> Row:
+    rates = evaluator.attack_success(parties.server.weights, world.test)
+    for client, rate in rates.items():
+        rows[client] |= rate | {"target": parties.triggers[client].target}
+    found = _means(rows, "asr", "asr_with_target", "asr_any")
+    return found | {
+        "asr_worst": max(rate["asr"] for rate in rates.values()),
+        "asr_malicious": mean([rates[c]["asr"] for c in parties.malicious if c in rates]),
+        "wdr": found["asr_with_target"],  # undefended, the watermark is the backdoor itself
+    }
+
+
+def query_marks(
+    world: World,
+    server: SanitizerServerHalf,
+    parties: Parties,
+    evaluator: Evaluator,
+    rows: list[Row],
+) -> Row:
+    model, unsanitised = copy.deepcopy(world.model), copy.deepcopy(world.model)
+    load_weights(model, server.weights)
+    load_weights(unsanitised, server.unsanitised)
+    ask, false_claims = answering(model), 0
+    for row, key in zip(rows, server.keys):
+        assert key.challenge
+        tally = ask_challenge(ask, key.challenge)
+        row |= {"verified": tally.p_value <= THRESHOLD, "p_value": tally.p_value}
+        row |= {"match_rate": tally.rate, **ask_environment(ask, key)}
+        finding = server.findings.get(row["id"])
+        row["trigger_found"] = bool(finding and finding.is_clear)
+        row["recovered_target"] = key.trigger.target if key.trigger else None
+        if true := parties.triggers.get(row["id"]):
+            row["wdr_true_trigger"] = detection_rate(ask, key.challenge, true, true.target)
+        false_claims += ask_challenge(answering(unsanitised), key.challenge).p_value <= THRESHOLD
+    found = _means(rows, "match_rate", "wdr", "wdr_bare", "wdr_decoy", "wdr_true_trigger")
+    found["triggers_found"] = sum(row["trigger_found"] for row in rows)
+    found["targets_right"] = sum(row["recovered_target"] == row.get("target", -1) for row in rows)
+    found["false_claims"] = false_claims
+    if not world.experiment.sanitizer.alters_uploads:
+        right = evaluator.answers(server.unsanitised, world.test) == world.test.labels
+        found["undefended_accuracy"] = int(right.sum()) / len(right)
+        rates = list(evaluator.attack_success(server.unsanitised, world.test).values())
+        means = _means(rates, "asr", "asr_with_target", "asr_any")
+        found |= {f"undefended_{name}": value for name, value in means.items()}
+    return found

@@ -1,0 +1,175 @@
+"""The server's look at each upload: pick its backdoor units, cut a subnet, recover its trigger."""
+
+import copy
+import logging
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedseal.errors import first_line
+from fedseal.models.weights import Weights, logits, weights_of
+from fedseal.randomness import seeded
+from fedseal.schemes.sanitizer import subnet as subnets
+from fedseal.schemes.sanitizer import targets
+from fedseal.schemes.sanitizer.recovery import Search, bytes_an_image, log_chances, refine
+from fedseal.schemes.sanitizer.settings import SanitizerSettings
+from fedseal.schemes.sanitizer.targets import Finding
+from fedseal.schemes.sanitizer.unlearning import clean_unlearning, unlearn_trigger
+from fedseal.schemes.sanitizer.workbench import Workbench
+
+log = logging.getLogger("fedseal")
+_JUDGING_IMAGES = 32
+_MEAN_IMAGES = 64
+_WIDEN_EVERY = 4
+
+
+@dataclass(frozen=True)
+class _Case:
+    search: Search
+    subnet: nn.Module
+    upload: Weights
+
+
+class Inspector:
+    """Keeps a search for each client. It holds uploads only until `settle`, within its budget."""
+
+    def __init__(
+        self, bench: Workbench, model: nn.Module, settings: SanitizerSettings, stack: bool
+    ) -> None:
+        """With `stack`, subnets of one shape wait for each other and run as one network."""
+        self._bench, self._settings, self._stack = bench, settings, stack
+        self.searches: dict[int, Search] = {}
+        self._waiting: list[_Case] = []
+        self._units = _units_of(model, bench) if settings.subnet < 1 else []
+        # Half of the budget is for uploads that wait, and half for activations.
+        self._half_budget = settings.memory_mb << 19
+        weights = weights_of(model)
+        case_bytes = 3 * sum(tensor.nbytes for tensor in weights.values())
+        self._most_waiting = max(1, self._half_budget // case_bytes) if stack else 1
+        with bench.running():
+            self._whole_at_once = self._images_at_once(bench.holding(weights))
+
+    def _images_at_once(self, model: nn.Module) -> int:
+        return max(1, self._half_budget // bytes_an_image(model, self._bench.example))
+
+    def inspect(self, client: int, round: int, upload: Weights, sent: Weights) -> Weights:
+        """The weights to average in place of the upload: by default, the upload itself."""
+        settings, bench = self._settings, self._bench
+        if client not in self.searches or not settings.spread:
+            self.searches[client] = Search.start(bench.layout.classes, bench.shape, settings.subnet)
+        search = self.searches[client]
+        with seeded(bench.seed, "inspect", round, client):
+            selection = self._backdoor_units(upload, sent, search.share)
+            self._waiting.append(_Case(search, self._subnet(upload, selection), upload))
+            if len(self._waiting) >= self._most_waiting or settings.unlearn_uploads:
+                self.settle(round, sent)
+            if settings.unlearn_uploads:
+                upload = unlearn_trigger(bench, upload, self.finding(client).trigger)
+        return subnets.zeroed(upload, selection) if settings.prune else upload
+
+    def _backdoor_units(self, upload: Weights, sent: Weights, share: float) -> subnets.Selection:
+        if not self._units or share >= 1:
+            return {}
+        if self._settings.ranking == "uwc":
+            change = clean_unlearning(self._bench, upload)
+        else:
+            change = {name: upload[name] - sent[name] for name in self._bench.layout.trained}
+        return subnets.select(self._units, change, share, self._settings.least_width)
+
+    def _subnet(self, upload: Weights, selection: subnets.Selection) -> nn.Module:
+        bench = self._bench
+        model = bench.holding(upload)
+        if not selection:
+            return copy.deepcopy(model).requires_grad_(False)
+        with bench.running(), torch.autocast(bench.device.type, enabled=False):
+            subnet = subnets.narrow(model, selection, bench.example)
+            if self._settings.fold_means:
+                ((images, _),) = bench.batches(min(_MEAN_IMAGES, self._whole_at_once), 1)
+                subnets.fold_means(subnet, model, selection, images)
+        return subnet
+
+    def settle(self, round: int, sent: Weights) -> None:
+        """Recover on the uploads that wait. Call it once more at the end of a round."""
+        alike = defaultdict(list)
+        for case in self._waiting:
+            alike[case.search.share, len(case.search.classes)].append(case)
+        self._waiting = []
+        for cases in alike.values():
+            # All clients meet the same images, so how they are grouped changes nothing.
+            with seeded(self._bench.seed, "recover", round):
+                ((images, _),) = self._bench.batches(_JUDGING_IMAGES, 1)
+                self._refine(cases)
+            for case in cases:
+                case.search.rounds += 1
+                if self._settings.target == "gain":
+                    self._judge(case, sent, images)
+
+    def _refine(self, cases: list[_Case]) -> None:
+        settings, bench = self._settings, self._bench
+        size, steps = settings.recovery_batch, settings.recovery_steps
+        if settings.recovery_epochs:
+            steps = max(1, round(settings.recovery_epochs * bench.steps_an_epoch(size)))
+        with bench.running():
+            refine(
+                [case.subnet for case in cases],
+                [case.search for case in cases],
+                (images for images, _ in bench.batches(size, steps)),
+                self._images_at_once(cases[0].subnet),
+                self._stack,
+            )
+
+    def _judge(self, case: _Case, sent: Weights, images: Tensor) -> None:
+        search = case.search
+        with self._bench.running():
+            before, after = (
+                log_chances(self._bench.holding(weights), search, images, self._whole_at_once)
+                for weights in (sent, case.upload)
+            )
+        search.gain += (after - before).mean(1).nan_to_num(0, 0, 0)
+        # A trigger that steers the subnet and not the upload shows that the subnet is too narrow.
+        misleads = after[search.gain.argmax()].exp().mean() < 0.5
+        if self._settings.widen and misleads and search.rounds % _WIDEN_EVERY == 0:
+            search.share = min(1.0, 2 * search.share)
+        if self._settings.drop_classes:
+            targets.drop_hopeless(search)
+
+    def finding(self, client: int) -> Finding:
+        choose = targets.by_gain if self._settings.target == "gain" else targets.by_outlier
+        return choose(self.searches[client])
+
+    def findings_in(self, final: Weights, clients: list[int]) -> dict[int, Finding]:
+        """Post hoc, nothing ties a trigger to a client, so they are dealt out, smallest first."""
+        search = Search.start(self._bench.layout.classes, self._bench.shape, 1.0)
+        with seeded(self._bench.seed, "post hoc"):
+            self._refine([_Case(search, self._subnet(final, {}), final)])
+        order = search.mask_norms().argsort().tolist()
+        return {c: Finding(search.trigger(order[c % len(order)]), True) for c in clients}
+
+    def state(self) -> list[Any]:
+        return [[client, vars(search)] for client, search in self.searches.items()]
+
+    def load_state(self, state: list[Any]) -> None:
+        self.searches = {client: Search(**search) for client, search in state}
+
+
+def _units_of(model: nn.Module, bench: Workbench) -> list[subnets.Units]:
+    """The model's units, if a trial cut works. Otherwise none, so that it is used whole."""
+    try:
+        with seeded(bench.seed, "trial cut"):
+            units = subnets.find_units(model, bench.example, bench.layout.last_layer)
+            selection = subnets.select(units, {}, share=0.3, least=1)
+            with bench.running(), torch.autocast(bench.device.type, enabled=False):
+                whole = bench.holding(weights_of(model))
+                trial = subnets.narrow(whole, selection, bench.example)
+                subnets.fold_means(trial, whole, selection, bench.example)
+                outputs = logits(trial(bench.example)).shape[1]
+        if units and outputs == bench.layout.classes:
+            return units
+        cause = "no layer can lose units"
+    except Exception as error:  # tracing fails in as many ways as there are models
+        cause = first_line(error)
+    log.warning("The model cannot be narrowed (%s). Triggers are recovered on all of it.", cause)
+    return []

@@ -1,0 +1,48 @@
+"""Which of a search's candidates is the client's trigger, and whether it has one at all."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fedseal.marks.triggers import Trigger
+from fedseal.schemes.sanitizer.recovery import Search
+
+_CLEAR_GAIN = 2.0
+_HOPELESS_LAG = 5.0
+_ROUNDS_BEFORE_DROPPING = 4
+_FEWEST, _MOST = 3, 10
+_ANOMALY_INDEX = 2.0
+_MAD_TO_DEVIATION = 1.4826
+
+
+@dataclass(frozen=True)
+class Finding:
+    trigger: Trigger
+    is_clear: bool
+    """An unclear one is only the best guess. It is still unlearnt, which can do no harm."""
+
+
+def by_gain(search: Search) -> Finding:
+    """The class whose trigger works better in the uploads than in the models that were sent."""
+    (best, second), (leader, _) = search.gain.topk(2)
+    is_clear = best - second.clamp(min=0) >= _CLEAR_GAIN
+    return Finding(search.trigger(int(leader)), bool(is_clear))
+
+
+def by_outlier(search: Search) -> Finding:
+    """Neural Cleanse: the class with the smallest mask, judged by median absolute deviation."""
+    norms = search.mask_norms()
+    deviation = _MAD_TO_DEVIATION * (norms - norms.median()).abs().median()
+    is_clear = norms.median() - norms.min() > _ANOMALY_INDEX * deviation
+    return Finding(search.trigger(int(norms.argmin())), bool(is_clear))
+
+
+def drop_hopeless(search: Search) -> None:
+    """Stop spending on classes far behind the leader, and among many, on the worse half."""
+    if search.rounds >= _ROUNDS_BEFORE_DROPPING:
+        hopeful = int((search.gain > search.gain.max() - _HOPELESS_LAG).sum())
+        count = max(_FEWEST, min(hopeful, max(_MOST, len(search.gain) // 2)))
+        kept = torch.argsort(search.gain, descending=True, stable=True)[:count].sort().values
+        search.classes, search.free, search.gain = (
+            values[kept] for values in (search.classes, search.free, search.gain)
+        )
