@@ -1,0 +1,48 @@
+"""Prove who owns, and who helped train, a model made by federated learning.
+
+These names and those of `fedseal.flower` are the public API. Every other module is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fedseal.errors import CannotCheck as CannotCheck
+    from fedseal.errors import FedsealError as FedsealError
+    from fedseal.evidence.verdict import Verdict as Verdict
+    from fedseal.evidence.verification import trace as trace
+    from fedseal.evidence.verification import verify as verify
+    from fedseal.experiment.attacking import attack as attack
+    from fedseal.experiment.directory import export as export
+    from fedseal.experiment.runner import run as run
+    from fedseal.loops.checks import check_model as check_model
+    from fedseal.loops.robwe_client import RobWEClient as RobWEClient
+    from fedseal.loops.robwe_server import RobWEServer as RobWEServer
+    from fedseal.loops.sanitizer import Sanitizer as Sanitizer
+
+# Imported on first use, because Flower starts a new process for every message.
+_HOMES = {
+    "CannotCheck": "errors",
+    "FedsealError": "errors",
+    "RobWEClient": "loops.robwe_client",
+    "RobWEServer": "loops.robwe_server",
+    "Sanitizer": "loops.sanitizer",
+    "Verdict": "evidence.verdict",
+    "attack": "experiment.attacking",
+    "check_model": "loops.checks",
+    "export": "experiment.directory",
+    "run": "experiment.runner",
+    "trace": "evidence.verification",
+    "verify": "evidence.verification",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedseal' has no attribute '{name}'")
+    return getattr(import_module(f"fedseal.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 from fedseal.errors import FedsealError, first_line
 from fedseal.randomness import seeded
@@ -74,6 +75,11 @@ def from_dataset(dataset: Any, what: str = "The data set") -> Examples:
             f"({first_line(error)}). For PIL images add torchvision's ToTensor()."
         ) from None
     return Examples(labels, fetch, in_memory=False)
+
+
+def probe_of(dataset: Any) -> Tensor:
+    """A batch of a data set's first input, without a pass over its labels."""
+    return from_dataset(Subset(dataset, [0])).probe()
 
 
 @dataclass(frozen=True)

@@ -21,19 +21,24 @@ from fedseal.engines.reference import Item, ReferenceEngine, Result
 from fedseal.federation.training import Job, Recipe, Trainer
 from fedseal.models.weights import Weights, device_of, load_weights
 
-_GROUP = 50
 _MAX_THREADS = 8  # beyond this they queue for the interpreter
+
+
+def why_one_at_a_time(recipe: Recipe, in_memory: bool) -> str | None:
+    if not in_memory:
+        return "their data is fetched as it is needed"
+    return "the model draws random numbers as it trains" if recipe.layout.is_random else None
 
 
 class BatchedEngine(ReferenceEngine):
     name = "batched"
+    group_size = 50
 
     def __init__(self, model: nn.Module, recipe: Recipe, clients: int, in_memory: bool) -> None:
-        """`clients` is how many train in a round; `in_memory`, whether all their data is."""
         self.recipe = recipe
         self._cores = torch.get_num_threads()
         # Threads would draw from one global generator in no fixed order.
-        repeatable = in_memory and not recipe.layout.is_random
+        repeatable = not why_one_at_a_time(recipe, in_memory)
         on_cpu = device_of(model).type == "cpu"
         self._threads = min(self._cores, clients, _MAX_THREADS) if repeatable and on_cpu else 1
         fast, around = fastest_form(model, recipe.example)
@@ -42,6 +47,10 @@ class BatchedEngine(ReferenceEngine):
             self._trainer = Trainer(copy.deepcopy(fast), recipe, fused=True, around=around)
             self._spares.put(self._trainer)
         self._pool = ThreadPoolExecutor(self._threads, initializer=self._claim_cores)
+
+    @property
+    def stacks_heads(self) -> bool:
+        return head_is_linear(self._trainer)
 
     def _claim_cores(self) -> None:
         torch.get_num_threads()  # a thread's first call sets its count, and would undo the next
@@ -75,23 +84,20 @@ class BatchedEngine(ReferenceEngine):
 
     def train(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Weights]]:
         waiting = iter(jobs)
-        while group := list(islice(waiting, _GROUP)):
+        while group := list(islice(waiting, self.group_size)):
             heads = self._train_heads(group)
-            started = [
-                replace(job, plan=replace(job.plan, weights=job.plan.weights | head))
-                for job, head in zip(group, heads or [{}] * len(group))
-            ]
+            started = with_weights(group, heads) if heads else group
             yield from zip(group, self._train_from(started, 1 if heads else 0))
 
     def _train_from(self, jobs: list[Job], phase: int) -> Iterator[Weights]:
         if phase == len(jobs[0].plan.phases):
             return (job.plan.weights for job in jobs)
-        return self.map(lambda trainer, job: trainer.train(job, phase), jobs)
+        return self.map(lambda trainer, job: trainer.train(job, slice(phase, None)), jobs)
 
     def _train_heads(self, jobs: list[Job]) -> list[Weights] | None:
         """The first phase of all the jobs at once, where it is a linear head's."""
         firsts = [job.plan.phases[0] for job in jobs]
-        if not head_is_linear(self._trainer) or any(p.part != "head" or p.penalty for p in firsts):
+        if not self.stacks_heads or any(p.part != "head" or p.penalty for p in firsts):
             return None
         features = list(self.map(_features, jobs))
         if any(found is None or found.ndim != 2 for found in features):
@@ -104,3 +110,10 @@ def _features(trainer: Trainer, job: Job) -> Tensor | None:
     with trainer.randomness(job, 0):
         features = trainer.features(job.data)
     return features[0] if features else None
+
+
+def with_weights(jobs: list[Job], changed: Iterable[Weights]) -> list[Job]:
+    return [
+        replace(job, plan=replace(job.plan, weights=job.plan.weights | weights))
+        for job, weights in zip(jobs, changed)
+    ]

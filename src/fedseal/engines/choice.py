@@ -1,17 +1,38 @@
 """Which engine runs an experiment."""
 
 import copy
+import logging
 
 from torch import nn
 
-from fedseal.engines.batched import BatchedEngine
+from fedseal.engines.batched import BatchedEngine, why_one_at_a_time
 from fedseal.engines.reference import ReferenceEngine
+from fedseal.engines.stacked import StackedEngine
 from fedseal.federation.training import Recipe
+from fedseal.models.weights import device_of
+
+log = logging.getLogger("fedseal")
 
 
 def choose_engine(
     name: str, model: nn.Module, recipe: Recipe, clients: int, in_memory: bool
 ) -> ReferenceEngine:
+    """`clients` is how many train in a round; `in_memory`, whether all their data is."""
     if name == "reference":
         return ReferenceEngine(copy.deepcopy(model), recipe)
-    return BatchedEngine(model, recipe, clients, in_memory)
+    obstacle = why_one_at_a_time(recipe, in_memory)
+    if device_of(model).type == "cuda" and in_memory:
+        stacked = StackedEngine(model, recipe, clients)
+        if not (obstacle := stacked.obstacle()):
+            return stacked
+        stacked.close()
+    engine = BatchedEngine(model, recipe, clients, in_memory)
+    if not obstacle:
+        return engine
+    # Stacked heads and channels-last convolutions still pay when clients must take turns.
+    if name == "batched" or engine.stacks_heads or any(p.ndim == 4 for p in model.parameters()):
+        log.info("Clients train one after another, because %s.", obstacle)
+        return engine
+    engine.close()
+    log.info("Using the reference engine, because %s.", obstacle)
+    return ReferenceEngine(copy.deepcopy(model), recipe)

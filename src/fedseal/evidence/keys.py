@@ -57,7 +57,10 @@ class Key(Record):
     def save(self, path: Path) -> None:
         """Refuses to replace another key, which could never be made again."""
         if path.exists() and load_key(path).digest() != self.digest():
-            raise FedsealError(f"{path} already holds another key. Choose a new folder.")
+            raise FedsealError(
+                f"{path} already holds another key, for another federation, model or settings. "
+                "Choose a new folder."
+            )
         content = self.plain()
         write_document(path, {**content, "checksum": _checksum(content)}, secret=True)
 
@@ -105,11 +108,16 @@ class Secrets:
         self.research = research_seed is not None
 
     def of(self, client: int | None) -> bytes:
+        return self.recall(client)[0]
+
+    def recall(self, client: int | None) -> tuple[bytes, bool]:
+        """The secret, and whether it is a research one."""
         if self.folder and (path := self.folder / key_name(client)).exists():
-            return load_key(path).secret
+            stored = load_key(path)
+            return stored.secret, stored.research
         if self._seed is None:
-            return os.urandom(expansion.SECRET_BYTES)
-        return expansion.derive(bytes(32), f"research/{self._seed}/{client}")
+            return os.urandom(expansion.SECRET_BYTES), False
+        return expansion.derive(bytes(32), f"research/{self._seed}/{client}"), True
 
 
 def bare_server_key(scheme: str, secrets: Secrets) -> Key:

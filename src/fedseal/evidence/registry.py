@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from pydantic import Field, ValidationError
 
 from fedseal.errors import FedsealError
-from fedseal.evidence.keys import Key, public_key, signing_key
+from fedseal.evidence.keys import Key, key_name, load_key, public_key, signing_key
 from fedseal.marks.record import Blob, Bytes32, Record, canonical
 from fedseal.settings import MAX_CLIENTS
 from fedseal.storage import read_json, write_document
@@ -101,6 +101,18 @@ class Registry(Record):
                 f"{path} commits to other keys than these. Restore any missing key files, or "
                 "start in a new folder."
             )
+
+    def store_with(self, keys: Iterable[Key], folder: Path) -> None:
+        """Into a run's folder, keys first: a registry must never commit to a key that is lost."""
+        path = folder / "registry.json"
+        if path.exists():
+            self.save(path)  # refuses if a key has gone missing
+        for key in keys:
+            file = folder / "keys" / key_name(key.client)
+            # One that is there already may have been completed since.
+            if not file.exists() or load_key(file).digest() != key.digest():
+                key.save(file)
+        self.save(path)
 
 
 def load_registry(source: str | os.PathLike[str] | Registry) -> Registry:

@@ -5,7 +5,7 @@ import pickle
 import warnings
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck, first_line
+from fedseal.models.layout import Shapes
 from fedseal.models.weights import Weights
 from fedseal.storage import tensors_from_bytes
 
@@ -49,15 +50,25 @@ def unwrapped(stored: Any) -> Weights:
     weights = {}
     for name, tensor in _tensors_in(stored, "", _MAX_DEPTH).items():
         plain = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach()
-        weights[without_wrappers(name)] = plain.to_dense().cpu()
+        if not (plain.is_meta or plain.is_complex()):
+            weights[without_wrappers(name)] = plain.to_dense().cpu()
     for name in [name for name in weights if name.endswith("_orig")]:
         pruned = name.removesuffix("_orig")
         mask = weights.get(f"{pruned}_mask")
         if mask is not None and mask.shape == weights[name].shape:
             weights[pruned] = weights.pop(name) * weights.pop(f"{pruned}_mask")
     if not weights:
-        raise CannotCheck("The suspect holds no named tensors. Give a model's state_dict().")
+        raise CannotCheck("The file holds no named tensors. Give a model's state_dict().")
+    for name, tensor in weights.items():
+        # Only a weight or a bias must be finite: an attention mask is infinite by design.
+        if name.endswith(("weight", "bias", "running_mean", "running_var")):
+            require_finite(name, tensor)
     return weights
+
+
+def require_finite(name: str, tensor: Tensor) -> None:
+    if not tensor.float().isfinite().all():
+        raise CannotCheck(f"The tensor {name} holds NaN or infinite values: the model is damaged.")
 
 
 def _tensors_in(node: Any, prefix: str, depth: int) -> Weights:
@@ -78,32 +89,40 @@ def without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def readings(weights: Weights, wanted: Mapping[str, tuple[int, ...]]) -> list[Weights]:
-    """The wanted tensors under each prefix that has them all, such as Lightning's "model.".
+def copies(weights: Weights, wanted: Iterable[str], subject: str = "suspect") -> list[Weights]:
+    """The model under each prefix that has all the wanted tensors, such as Lightning's "model.".
 
-    A checkpoint may hold several copies of a model, for instance an average beside the last.
+    A checkpoint may hold several, for instance an average beside the last.
     """
-    bare = {name: without_wrappers(name) for name in wanted}
+    own_name = {without_wrappers(name): name for name in wanted}
     prefixes = Counter(
         found.removesuffix(name)
-        for name in bare.values()
+        for name in own_name
         for found in weights
         if found == name or found.endswith(f".{name}")
     )
-    whole = sorted((prefix for prefix, n in prefixes.items() if n == len(wanted)), key=len)
+    whole = sorted((prefix for prefix, n in prefixes.items() if n == len(own_name)), key=len)
     if not whole:
         best = max(prefixes, key=prefixes.__getitem__, default="")
-        lacking = next(name for name in wanted if best + bare[name] not in weights)
+        lacking = next(name for name in own_name if best + name not in weights)
         raise CannotCheck(
-            f"The suspect has no tensor named {lacking}. It is another architecture, or its "
+            f"The {subject} has no tensor named {lacking}. It is another architecture, or its "
             "layers were removed or renamed."
         )
-    found = [{name: weights[prefix + bare[name]] for name in wanted} for prefix in whole]
-    fitting = [r for r in found if all(r[name].shape == shape for name, shape in wanted.items())]
-    if not fitting:
-        name = next(name for name, shape in wanted.items() if found[0][name].shape != shape)
+    models = [
+        {name.removeprefix(prefix): t for name, t in weights.items() if name.startswith(prefix)}
+        for prefix in whole
+    ]
+    return [{own_name.get(name, name): t for name, t in model.items()} for model in models]
+
+
+def fitting(models: list[Weights], wanted: Shapes, subject: str = "suspect") -> list[Weights]:
+    found = [m for m in models if all(m[name].shape == shape for name, shape in wanted.items())]
+    if not found:
+        name = next(name for name, shape in wanted.items() if models[0][name].shape != shape)
         raise CannotCheck(
-            f"The suspect's {name} has shape {tuple(found[0][name].shape)}, and {wanted[name]} "
-            "was expected. If its units were cut away, give your own copy as the reference."
+            f"The {subject}'s {name} has shape {tuple(models[0][name].shape)}, and "
+            f"{wanted[name]} was expected. It is another architecture, or units were cut away: "
+            "then give your own uncut copy as the reference."
         )
-    return fitting
+    return found

@@ -41,12 +41,12 @@ def query_marks(
     load_weights(model, server.weights)
     load_weights(unsanitised, server.unsanitised)
     ask, false_claims = answering(model), 0
-    for row, key in zip(rows, server.keys):
+    for row, key in zip(rows, parties.keys):
         assert key.challenge
         tally = ask_challenge(ask, key.challenge)
         row |= {"verified": tally.p_value <= THRESHOLD, "p_value": tally.p_value}
         row |= {"match_rate": tally.rate, **ask_environment(ask, key)}
-        finding = server.findings.get(row["id"])
+        finding = server.procedure.findings.get(row["id"])
         row["trigger_found"] = bool(finding and finding.is_clear)
         row["recovered_target"] = key.trigger.target if key.trigger else None
         if true := parties.triggers.get(row["id"]):

@@ -36,6 +36,7 @@ class RunDirectory:
         self.summary_file = self.path / "summary.json"
         self.timing_file = self.path / "timing.json"
         self.attacks_file = self.path / "attacks.json"
+        self.attacks_plot = self.path / "attacks.png"
         self.report_file = self.path / "report.html"
         self.registry_file = self.path / "registry.json"
         self.keys = self.path / "keys"
@@ -43,6 +44,11 @@ class RunDirectory:
         self.undefended_model = self.path / "models" / "undefended.safetensors"
         self._metrics_file = self.path / "metrics.jsonl"
         self._checkpoint_file = self.path / "checkpoint.safetensors"
+
+    @property
+    def results(self) -> list[Path]:
+        """What more rounds would outdate."""
+        return [self.summary_file, self.attacks_file, self.attacks_plot, self.report_file]
 
     def key(self, client: int | None) -> Path:
         return self.keys / key_name(client)
@@ -120,6 +126,11 @@ class RunDirectory:
             raise FedsealError(f"{self.summary_file} is damaged. Run with --resume to remake it.")
         return summary
 
+    def require_client(self, client: int) -> None:
+        clients = len(self.summary()["clients"])
+        if not 0 <= client < clients:
+            raise FedsealError(f"The run has clients 0 to {clients - 1}, not {client}.")
+
     def metrics(self) -> list[dict[str, Any]]:
         try:
             return list(map(json.loads, read_bytes(self._metrics_file, "log").splitlines()))
@@ -157,9 +168,7 @@ def _read_model(path: Path) -> tuple[Weights, dict[str, Any]]:
 def export(run: str | os.PathLike[str], client: int, out: str | os.PathLike[str]) -> Path:
     """Write a client's whole personalised model as safetensors, and return the path."""
     directory, target = RunDirectory(run), Path(out)
-    clients = len(directory.summary()["clients"])
-    if not 0 <= client < clients:
-        raise FedsealError(f"The run has clients 0 to {clients - 1}, not {client}.")
+    directory.require_client(client)
     if target.suffix == ".key" or directory.owns(target):
         raise FedsealError(f"{target} would replace a key or a file of the run. Choose another.")
     write_atomically(target, tensors_to_bytes(*directory.personalised(client)))

@@ -27,6 +27,14 @@ def spaced(count: int, most: int) -> list[int]:
     return list(range(0, count, -(-count // most)))
 
 
+def accuracy_on_mix(answers: Tensor, labels: Tensor, mix: Tensor) -> float:
+    """Each class's accuracy, weighted by a client's label counts: it needs no test set of its own."""
+    totals = labels.bincount(minlength=len(mix))
+    recall = labels[answers == labels].bincount(minlength=len(mix)).double() / totals.clamp(min=1)
+    mix = mix * (totals > 0)
+    return float((recall * mix).sum() / mix.sum()) if mix.any() else _share(answers == labels)
+
+
 class Evaluator:
     def __init__(self, world: World, parties: Parties, engine: ReferenceEngine) -> None:
         self._world, self._parties, self._engine = world, parties, engine
@@ -43,7 +51,8 @@ class Evaluator:
         """A quick estimate, from a few hundred test examples and some of the round's clients."""
         parties, watched = self._parties, sampled[:_CURVE_CLIENTS]
         measured: dict[str, float | None] = {}
-        measured["accuracy"] = self.accuracies(watched, self._first(_CURVE_EXAMPLES))[0]
+        own_mix, whole_test, _ = self.accuracies(watched, self._first(_CURVE_EXAMPLES))
+        measured["accuracy"] = own_mix if self._world.layout.head else whole_test
         if parties.triggers:
             rates = self.attack_success(parties.server.weights, self._first(100), _CURVE_CLIENTS)
             measured["asr"] = mean([rate["asr"] for rate in rates.values()])
@@ -59,18 +68,13 @@ class Evaluator:
     def accuracies(self, clients: list[int], test: Examples) -> tuple[float, float, list[float]]:
         """The mean on own label mixes, the mean on the whole test set, and each on its own mix.
 
-        A client's mix weighs its model's accuracy on each class, so it needs no test set of its
-        own. Means are weighted by the clients' sizes.
+        Means are weighted by the clients' sizes.
         """
         labels, answers = self._answers(clients, test)
-        totals = labels.bincount(minlength=self._world.layout.classes)
         own, whole = [], []
         for client, given in zip(clients, answers):
-            right = labels[given == labels].bincount(minlength=len(totals)).double()
-            whole.append(float(right.sum()) / len(labels))
-            mix = self.label_counts[client] * (totals > 0)
-            recall = right / totals.clamp(min=1)
-            own.append(float((recall * mix).sum() / mix.sum()) if mix.any() else whole[-1])
+            whole.append(_share(given == labels))
+            own.append(accuracy_on_mix(given, labels, self.label_counts[client]))
         sizes = [len(self._world.shares[client]) for client in clients]
         return fmean(own, sizes), fmean(whole, sizes), own
 

@@ -26,7 +26,7 @@ def save_results(directory: RunDirectory, world: World, parties: Parties) -> Non
     """The global file keeps the initial head, so that it too loads with strict=True."""
     model, layout = world.model, world.layout
     if isinstance(parties.server, SanitizerServerHalf):
-        for client, finding in parties.server.findings.items():
+        for client, finding in parties.server.procedure.findings.items():
             save_trigger(directory.trigger(client, recovered=True), finding.trigger)
         for key in parties.keys:
             key.save(directory.key(key.client))
@@ -80,6 +80,7 @@ def summarise(
         "head": list(world.layout.head_modules),
         "classes": world.corpus.class_names,
         "recompressed": world.corpus.recompressed,
+        "own_data": world.own_data,
     }
     if parties.keys and parties.keys[0].mark:
         summary |= _read_marks(parties, evaluator, rows)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 
@@ -21,7 +20,8 @@ from fedseal.schemes.plain import FedAvgClient, FedRepClient
 from fedseal.schemes.robwe import enrolment
 from fedseal.schemes.robwe.client import RobWEClientHalf
 from fedseal.schemes.robwe.server import RobWEServerHalf
-from fedseal.schemes.sanitizer.enrolment import make_key
+from fedseal.schemes.sanitizer.enrolment import make_keys
+from fedseal.schemes.sanitizer.procedure import Procedure
 from fedseal.schemes.sanitizer.server import SanitizerServerHalf
 from fedseal.schemes.sanitizer.workbench import Workbench
 
@@ -116,24 +116,15 @@ def _backdoor(world: World, secrets: Secrets) -> Parties:
 def _sanitizer(world: World, secrets: Secrets) -> Parties:
     experiment, parties = world.experiment, _backdoor(world, secrets)
     assert world.defence
-    server_secret = secrets.of(None)
-    key_of = partial(
-        make_key,
-        server_secret=server_secret,
-        shape=world.blueprint.shape,
-        classes=world.blueprint.classes,
-        settings=experiment.sanitizer,
-        research=secrets.research,
-        normalisation=experiment.data.normalisation,
+    shape, classes = world.blueprint.shape, world.blueprint.classes
+    parties.server_key, keys = make_keys(
+        secrets, len(world.shares), shape, classes, experiment.sanitizer, experiment.data.normalisation
     )
-    parties.server_key = key_of(server_secret, None)
-    keys = [key_of(secrets.of(client), client) for client in range(len(world.shares))]
     bf16 = experiment.precision == "bf16"
     bench = Workbench(world.model, world.layout, world.defence, experiment.seed, bf16)
-    server = SanitizerServerHalf(
-        world.model, bench, parties.server_key, keys, experiment.sanitizer, experiment.screening
-    )
-    parties.server, parties.keys = server, server.keys  # it completes them as it finishes
+    procedure = Procedure(world.model, bench, parties.server_key, keys, experiment.sanitizer)
+    parties.server = SanitizerServerHalf(weights_of(world.model), procedure, experiment.screening)
+    parties.keys = procedure.keys  # it completes them as it finishes
     return parties
 
 

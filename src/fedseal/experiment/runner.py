@@ -9,7 +9,6 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
 from fedseal.engines.choice import choose_engine
@@ -27,10 +26,11 @@ from fedseal.experiment.settings import Experiment
 from fedseal.experiment.timing import Timing
 from fedseal.experiment.world import Own, World, build_world
 from fedseal.federation.records import Receipt
+from fedseal.federation.sampling import sample_clients, sample_size
 from fedseal.federation.screening import HUGE, NOT_FINITE
 from fedseal.federation.training import Job
-from fedseal.models.weights import is_finite
-from fedseal.randomness import generator, seeded
+from fedseal.models.weights import device_of, is_finite
+from fedseal.randomness import seeded
 from fedseal.storage import write_json
 
 log = logging.getLogger("fedseal")
@@ -75,9 +75,8 @@ def execute(
         research_seed = experiment.seed if experiment.scheme.research_keys else None
         parties = SCHEMES[experiment.scheme.name](world, Secrets(directory.keys, research_seed))
         in_memory = world.corpus.train.in_memory and world.test.in_memory
-        engine = choose_engine(
-            experiment.engine, world.model, world.recipe, experiment.federation.sampled, in_memory
-        )
+        sampled = sample_size(experiment.federation.clients, experiment.federation.fraction)
+        engine = choose_engine(experiment.engine, world.model, world.recipe, sampled, in_memory)
         with closing(engine), directory.locked():
             directory.admit(experiment, resume)
             summary = _Run(world, parties, engine, directory, timing, progress).to_the_end()
@@ -115,7 +114,7 @@ class _Run:
         directory.save_experiment(self.world.experiment)
         registry = self._store_keys()
         if server.round < rounds:
-            for outdated in (directory.summary_file, directory.attacks_file, directory.report_file):
+            for outdated in directory.results:
                 outdated.unlink(missing_ok=True)
         while server.round < rounds:
             self.progress("Training", server.round, rounds)
@@ -129,7 +128,7 @@ class _Run:
         self.progress("Measuring", 0, 1)
         summary = outcome.summarise(self.world, self.parties, self.evaluator, registry, metrics)
         self.progress("Measuring", 1, 1)
-        self.timing.save(self.engine.name, self.world.recipe.example.device)
+        self.timing.save(self.engine.name, device_of(self.world.model))
         write_json(directory.summary_file, summary)
         return directory.summary()
 
@@ -150,20 +149,14 @@ class _Run:
         if parties.server_key is None:
             return None
         registry = Registry.gather(parties.server_key, map(Commitment.to, parties.keys))
-        if directory.registry_file.exists():
-            registry.save(directory.registry_file)  # refuses if a key has gone missing
-        for key in (parties.server_key, *parties.keys):
-            if not directory.key(key.client).exists():
-                key.save(directory.key(key.client))
-        registry.save(directory.registry_file)
+        registry.store_with([parties.server_key, *parties.keys], directory.path)
         log.info("Publish this registry digest now, to date the keys: %s", registry.digest)
         return registry
 
     def _round(self) -> None:
         server, clients, data = self.parties.server, self.parties.clients, self.parties.data
         experiment = self.world.experiment
-        order = torch.randperm(len(clients), generator=generator(experiment.seed, "sample", server.round))
-        sampled = sorted(order[: experiment.federation.sampled].tolist())
+        sampled = sample_clients(len(clients), experiment.federation.fraction, experiment.seed, server.round)
         with self.timing.of("round"):
             broadcast = server.broadcast()
             jobs = (Job(clients[client].plan(broadcast), data[client]) for client in sampled)
@@ -179,7 +172,7 @@ class _Run:
         self.log.append(json.dumps(line | {"uploads": uploads}))
         self.directory.save_metrics(self.log)
         self.timing.close_round()
-        self.timing.save(self.engine.name, self.world.recipe.example.device)
+        self.timing.save(self.engine.name, device_of(self.world.model))
         state = {"server": server.state(), "clients": [client.state() for client in clients]}
         self.directory.save_checkpoint(state)
 

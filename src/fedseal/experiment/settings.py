@@ -61,11 +61,6 @@ class Federation(Optimisation):
     local_epochs: int = Field(1, ge=1, le=10_000)
     head_epochs: int = Field(10, ge=1, le=10_000)
 
-    @property
-    def sampled(self) -> int:
-        """Clients in a round: one at least."""
-        return max(1, round(self.fraction * self.clients))
-
 
 class Scheme(Settings):
     name: Literal["robwe", "sanitizer", "fedipr", "backdoor", "fedrep", "fedavg", "local"] = "robwe"

@@ -37,11 +37,12 @@ class World:
     shares: list[Examples]
     defence: Examples | None
     spare: Examples
-    """Training examples that no client uses, or else some that clients do: a thief's data."""
+    """Training examples that nobody uses, or else any: a thief's data."""
     test: Examples
     model: nn.Module
     blueprint: Blueprint
     recipe: Recipe
+    own_data: bool
 
     @property
     def layout(self) -> Layout:
@@ -74,7 +75,7 @@ def build_world(experiment: Experiment, own: Own) -> World:
         raise FedsealError("data.partition = 'folders' needs images as SOURCE/CLIENT/CLASS/*.")
     positions, defence = _divide(corpus, experiment)
     unused = torch.ones(len(corpus.train), dtype=torch.bool)
-    unused[torch.cat(positions)] = False
+    unused[torch.cat(positions if defence is None else [*positions, defence])] = False
     spare = torch.randperm(len(unused), generator=generator(seed, "spare"))
     spare = spare[unused[spare]] if unused.sum() >= 256 else spare
     tested = torch.randperm(len(corpus.test), generator=generator(seed, "test"))[: data.max_test]
@@ -111,6 +112,7 @@ def build_world(experiment: Experiment, own: Own) -> World:
         model,
         blueprint,
         Recipe(layout, example, experiment.federation, seed, experiment.precision),
+        own.datasets is not None,
     )
 
 

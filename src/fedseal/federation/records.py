@@ -13,6 +13,8 @@ from fedseal.models.weights import Weights
 class Broadcast:
     round: int
     weights: Weights
+    is_last: bool = False
+    """The final model, on which clients fit their heads and from which they upload nothing."""
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
+from statistics import median_low
 
 import torch
 from pydantic import Field
@@ -34,6 +35,15 @@ def is_statistic(name: str) -> bool:
 def norm(weights: Mapping[str, Tensor]) -> float:
     learnt = (t for name, t in weights.items() if t.is_floating_point() and not is_statistic(name))
     return math.hypot(*(float(torch.linalg.vector_norm(tensor)) for tensor in learnt))
+
+
+def clip_factor(update: Weights, clip: float | None) -> float:
+    return clip / size if clip and (size := norm(update)) > clip else 1.0
+
+
+def capped(samples: float, counts: Sequence[float], settings: Screening) -> float:
+    """A sample count, bounded by a multiple of the round's median."""
+    return min(samples, settings.max_samples_ratio * median_low(counts[-999:]))
 
 
 class Screen:

@@ -3,18 +3,21 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from statistics import median_low
 from typing import Any
 
 import torch
 
 from fedseal.federation.records import Broadcast, Receipt, Upload
-from fedseal.federation.screening import Screen, Screening, norm
+from fedseal.federation.screening import Screen, Screening, capped, clip_factor
 from fedseal.models.weights import Weights
 
-log = logging.getLogger("fedseal")
+log = logging.getLogger("fedseal.uploads")
 Progress = Callable[[int, int], None]
 _COUNTS_FOR_A_MEDIAN = 7
+
+
+def log_refusal(round: int, client: object, reason: str) -> None:
+    log.warning("Round %d: client %s's upload %s, and is left out.", round + 1, client, reason)
 
 
 class Server:
@@ -50,7 +53,7 @@ class Server:
         self._accept(Receipt(upload.client, True), update, upload.samples)
 
     def reject(self, receipt: Receipt) -> None:
-        log.debug("Round %d: client %s's upload %s.", self.round, receipt.client, receipt.reason)
+        log_refusal(self.round, receipt.client, receipt.reason)
         self._receipts.append(receipt)
 
     def _accept(self, receipt: Receipt, update: Weights, samples: int) -> None:
@@ -63,12 +66,11 @@ class Server:
     def _add_waiting(self) -> None:
         settings = self._screen.settings
         for receipt, update, samples in self._waiting:
-            weight = min(samples, settings.max_samples_ratio * median_low(self._counts[-999:]))
+            weight = capped(samples, self._counts, settings)
             bounds = [f"had its sample count capped at {weight:.0f}"] if weight < samples else []
-            scale = 1.0
-            if settings.clip and (size := norm(update)) > settings.clip:
-                scale = settings.clip / size
-                bounds.append(f"was clipped from norm {size:.3g}")
+            scale = clip_factor(update, settings.clip)
+            if scale < 1:
+                bounds.append(f"was clipped to {scale:.2g} of its size")
             for name, change in update.items():
                 if name not in self._sum:
                     dtype = torch.float32 if change.is_floating_point() else torch.float64

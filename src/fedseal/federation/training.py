@@ -71,9 +71,9 @@ class Trainer:
         with around():
             self.cut = find_cut(model, recipe.layout, recipe.example.to(self.device))
 
-    def train(self, job: Job, first_phase: int = 0) -> Weights:
+    def train(self, job: Job, phases: slice = slice(None)) -> Weights:
         load_weights(self.model, job.plan.weights)
-        for phase in range(first_phase, len(job.plan.phases)):
+        for phase in range(len(job.plan.phases))[phases]:
             with self.randomness(job, phase), torch.enable_grad():
                 self._train_phase(job, phase)
         return weights_of(self.model)

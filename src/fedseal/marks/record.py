@@ -2,10 +2,11 @@
 
 import base64
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
+from fedseal.errors import FedsealError
 from fedseal.marks.expansion import SECRET_BYTES
 
 _LINE = 60
@@ -37,6 +38,16 @@ class Record(BaseModel):
     def plain(self, without: set[str] | None = None) -> dict[str, Any]:
         """As JSON values. Absent fields are left out, so that new ones keep old hashes valid."""
         return self.model_dump(mode="json", exclude_none=True, exclude=without)
+
+    def to_bytes(self) -> bytes:
+        return canonical(self.plain()).encode()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        try:
+            return cls.model_validate(json.loads(content))
+        except (ValueError, TypeError, RecursionError):
+            raise FedsealError(f"The {cls.__name__.lower()} is damaged, or is something else.") from None
 
     def __repr_args__(self) -> list[tuple[str, Any]]:
         return []  # a printed record must not show its secret

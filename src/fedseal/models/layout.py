@@ -62,6 +62,8 @@ def examine(
     model: nn.Module, example: Tensor, head: Sequence[str] | None, classes: int | None
 ) -> tuple[Layout | None, list[str]]:
     """The layout, if the model runs, and every problem found. The model is left as it was."""
+    if not isinstance(example, Tensor) or example.ndim == 0 or len(example) == 0:
+        return None, ["The example must be a batch of inputs: one tensor, with one input or more."]
     head = [head] if isinstance(head, str) else head
     problems = list(_static_problems(model, head or ()))
     try:

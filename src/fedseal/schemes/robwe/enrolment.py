@@ -74,3 +74,18 @@ def client_key(
         mark=private_mark(derive(secret, "mark"), layers, settings.bits, settings.bits_a_weight),
         slice=invitation.slice,
     )
+
+
+def capacity_problems(layout: Layout, clients: int, settings: RobWESettings) -> list[str]:
+    problems, secret = [], bytes(32)
+    for attempt in (
+        lambda: private_mark(
+            secret, markable(layout, "head", settings.layers), settings.bits, settings.bits_a_weight
+        ),
+        lambda: server_key(secret, layout, clients, settings, research=True),
+    ):
+        try:
+            attempt()
+        except FedsealError as error:
+            problems.append(str(error))
+    return problems

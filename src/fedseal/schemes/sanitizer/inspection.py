@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fedseal.errors import first_line
-from fedseal.models.weights import Weights, logits, weights_of
+from fedseal.models.footprint import bytes_an_input, weight_bytes
+from fedseal.models.weights import Weights, logits
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer import subnet as subnets
 from fedseal.schemes.sanitizer import targets
-from fedseal.schemes.sanitizer.recovery import Search, bytes_an_image, log_chances, refine
+from fedseal.schemes.sanitizer.recovery import Search, log_chances, refine
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.schemes.sanitizer.unlearning import clean_unlearning, unlearn_trigger
@@ -46,14 +47,13 @@ class Inspector:
         self._units = _units_of(model, bench) if settings.subnet < 1 else []
         # Half of the budget is for uploads that wait, and half for activations.
         self._half_budget = settings.memory_mb << 19
-        weights = weights_of(model)
-        case_bytes = 3 * sum(tensor.nbytes for tensor in weights.values())
+        case_bytes = 3 * weight_bytes(model)
         self._most_waiting = max(1, self._half_budget // case_bytes) if stack else 1
         with bench.running():
-            self._whole_at_once = self._images_at_once(bench.holding(weights))
+            self._whole_at_once = self._images_at_once(bench.holding({}))
 
     def _images_at_once(self, model: nn.Module) -> int:
-        return max(1, self._half_budget // bytes_an_image(model, self._bench.example))
+        return max(1, self._half_budget // bytes_an_input(model, self._bench.example))
 
     def inspect(self, client: int, round: int, upload: Weights, sent: Weights) -> Weights:
         """The weights to average in place of the upload: by default, the upload itself."""
@@ -162,7 +162,7 @@ def _units_of(model: nn.Module, bench: Workbench) -> list[subnets.Units]:
             units = subnets.find_units(model, bench.example, bench.layout.last_layer)
             selection = subnets.select(units, {}, share=0.3, least=1)
             with bench.running(), torch.autocast(bench.device.type, enabled=False):
-                whole = bench.holding(weights_of(model))
+                whole = bench.holding({})
                 trial = subnets.narrow(whole, selection, bench.example)
                 subnets.fold_means(trial, whole, selection, bench.example)
                 outputs = logits(trial(bench.example)).shape[1]

@@ -1,7 +1,6 @@
 """Round-spread trigger recovery, for many classes and clients at once."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
@@ -98,18 +97,3 @@ def log_chances(model: nn.Module, search: Search, images: Tensor, images_at_once
     scores = torch.cat([logits(model(stamp_each(part, images))).float() for part in parts])
     by_candidate = scores.log_softmax(1).unflatten(0, (len(search.classes), len(images))).cpu()
     return by_candidate[torch.arange(len(search.classes)), :, search.classes]
-
-
-@torch.no_grad()
-def bytes_an_image(model: nn.Module, example: Tensor) -> int:
-    """A bound on the activations, and their gradients, that one stamped image needs."""
-    sizes = [2 * example.nbytes]
-
-    def note(_: nn.Module, __: object, output: object) -> None:
-        sizes.append(output.nbytes if isinstance(output, Tensor) else 0)
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_hook(note))
-        model(example)
-    return 3 * sum(sizes) // len(example)

@@ -19,7 +19,7 @@ from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.workbench import Workbench
 
 _BATCH, _PAPER_RATE, _PAPER_EPOCHS = 64, 0.005, 50
-K.update(opt="adam", lr=3e-4, mark=0.2, chal=0.2, noise=0.0, label=0.1, mix=1.0, envs=16, nchal=64, stamp=1.0, temp=2.0, nst=64,ncl=64)
+K.update(opt="adam", lr=3e-4, mark=0.2, chal=0.2, noise=0.0, label=0.1, mix=1.0, envs=16, nchal=64, stamp=1.0, temp=2.0, nst=64,ncl=64,steps=0,aug=0,anchor=0.0,splice=0)
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -40,7 +40,7 @@ def relearn(
         optimiser = torch.optim.SGD(parameters, _PAPER_RATE, momentum=0.9, fused=True)
         loss_of, rate, noise = partial(_published_loss, student, lessons), (lambda _: 1.0), 0.0
     else:
-        steps = settings.relearning_steps or max(1000, 2 * lessons.challenge_images)
+        steps = K["steps"] or settings.relearning_steps or max(1000, 2 * lessons.challenge_images)
         if K["opt"] == "adam":
             optimiser = torch.optim.Adam(parameters, K["lr"], fused=True)
         else:
@@ -57,6 +57,9 @@ def relearn(
             loss.backward()
         nn.utils.clip_grad_norm_(parameters, 2.0)
         optimiser.step()
+        if K["anchor"]:
+            with torch.no_grad():
+                torch._foreach_lerp_(parameters, bench.trainable(teacher), K["anchor"] * rate(step))
         schedule.step()
         progress(step + 1, steps)
     if settings.relearning == "distil" and bench.layout.has_batch_norm:
@@ -101,6 +104,14 @@ def _distilling_loss(
     # Blends of two images show far more of the teacher than the few defence images do.
     share = torch.rand(len(images), 1, 1, 1, device=images.device) * 0.5 * K["mix"]
     share[::2] = 0
+    if K["aug"]:
+        dy, dx = torch.randint(-K["aug"], K["aug"] + 1, (2,)).tolist()
+        moved = images[1::2].roll((dy, dx), (2, 3))
+        moved[::2] = moved[::2].flip(3)
+        images = images.clone(); images[1::2] = moved
+    if K["splice"]:
+        from fedseal.marks.challenge import enlarge
+        share = share * 2 * enlarge(torch.rand(len(images), 1, 3, 3).round(), images.shape[1:])
     images = torch.lerp(images, images.roll(1, 0), share)
     with torch.no_grad():
         wanted = (logits(teacher(images)).float() / K["temp"]).softmax(1)

@@ -42,7 +42,7 @@ class Units:
 Selection = dict[Units, Tensor]
 
 
-def _graph(model: nn.Module, example: Tensor) -> Any:
+def dependency_graph(model: nn.Module, example: Tensor) -> Any:
     import torch_pruning
 
     model.requires_grad_()  # it traces through autograd
@@ -70,7 +70,7 @@ def find_units(model: nn.Module, example: Tensor, output_layer: str) -> list[Uni
     names = {module: name for name, module in probe.named_modules()}
     attentions = list(_attentions(probe))
     fixed = [probe.get_submodule(output_layer), *(module.qkv for _, module in attentions)]
-    graph, found = _graph(probe, example), []
+    graph, found = dependency_graph(probe, example), []
     for group in graph.get_all_groups(ignored_layers=fixed):
         members = [(item.dep.target.module, item.dep.handler, item.idxs) for item in group]
         if not any(_is_rigid(module) for module, _, _ in members):
@@ -101,7 +101,7 @@ def narrow(model: nn.Module, selection: Selection, example: Tensor) -> nn.Module
     import torch_pruning
 
     subnet = copy.deepcopy(model).eval()
-    graph = _graph(subnet, example)
+    graph = dependency_graph(subnet, example)
     for group, kept in selection.items():
         dropped = sorted(set(range(group.count)) - set(kept.tolist()))
         module: Any = subnet.get_submodule(group.root)

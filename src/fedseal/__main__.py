@@ -1,0 +1,3 @@
+from fedseal.cli import main
+
+main()

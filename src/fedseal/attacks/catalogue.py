@@ -1,0 +1,9 @@
+"""Every attack that removes a mark. A new one is added here."""
+
+from fedseal.attacks import collusion, disguise, overwriting, pruning, queries, retraining, rounding
+
+ATTACKS = {
+    attack.name: attack
+    for module in (pruning, retraining, rounding, disguise, overwriting, collusion, queries)
+    for attack in module.ATTACKS
+}

@@ -1,0 +1,106 @@
+"""What every command shares: output, progress, and errors without tracebacks."""
+
+import json
+import logging
+import shlex
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeRemainingColumn
+from rich.table import Table
+
+from fedseal.errors import CannotCheck, FedsealError, first_line
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="a.b=VALUE", help="Change one setting.")
+]
+_PLAIN_EVERY_SECONDS = 10
+
+
+class _ToConsole(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # A run's refusals are in its metrics and its summary, and would drown the progress.
+        if record.name != "fedseal.uploads":
+            err.print(record.getMessage())
+
+
+def guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """Any failure exits with 2, because 1 means "not verified"."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        log, handler = logging.getLogger("fedseal"), _ToConsole()
+        log.setLevel(logging.INFO)
+        log.addHandler(handler)
+        try:
+            return command(**arguments)
+        except typer.Exit:
+            raise
+        except KeyboardInterrupt:
+            err.print("Interrupted. Finished rounds are stored: a run goes on with --resume.")
+            raise typer.Exit(130) from None
+        except CannotCheck as error:
+            message = f"COULD NOT CHECK: {error}"
+        except FedsealError as error:
+            message = f"Error: {error}"
+        except Exception as error:  # a user's model or data set may raise anything
+            message = f"Error: {first_line(error)}. Called from Python, it gives a traceback."
+        finally:
+            log.removeHandler(handler)
+        err.print(message)
+        if arguments.get("as_json"):
+            print_json({"verified": None, "p_value": None, "clients": None, "error": message})
+        raise typer.Exit(2)
+
+    return run
+
+
+def print_json(content: Any) -> None:
+    typer.echo(json.dumps(content))
+
+
+def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> None:
+    table = Table(*header, box=box.SIMPLE, show_header=bool(header))
+    for row in rows:
+        table.add_row(*row)
+    out.print(table, soft_wrap=False)
+
+
+def command_line(*words: object) -> str:
+    return shlex.join(["fedseal", *map(str, words)])
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, int, int], None]]:
+    """Bars on a terminal; in a log, a line now and then. Both give the time left."""
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    stages: dict[str, tuple[TaskID, float, int]] = {}
+    last_line = 0.0
+
+    def show(stage: str, done: int, total: int) -> None:
+        nonlocal last_line
+        now = time.monotonic()
+        if stage not in stages or done == 0:
+            task = stages[stage][0] if stage in stages else bars.add_task(stage)
+            stages[stage] = task, now, done
+        task, began, first = stages[stage]
+        bars.update(task, completed=done, total=total)
+        if not err.is_terminal and first < done < total and now > last_line + _PLAIN_EVERY_SECONDS:
+            left = timedelta(seconds=round((now - began) / (done - first) * (total - done)))
+            err.print(f"{stage} {done}/{total}, {left} left")
+            last_line = now
+
+    with Progress(
+        *columns, console=err, transient=True, disable=not err.is_terminal, speed_estimate_period=3600
+    ) as bars:
+        yield show

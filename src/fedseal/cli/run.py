@@ -1,0 +1,46 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedseal.cli.console import Overrides, command_line, out, print_table, progress
+
+
+def run(
+    experiment: Annotated[str, typer.Argument(help="A TOML file, or a preset's name.")],
+    folder: Annotated[Path, typer.Option("--out", metavar="DIR", help="The run directory.")],
+    overrides: Overrides = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in DIR.")] = False,
+) -> None:
+    """Simulate a federation, and write its models, keys and report."""
+    from fedseal.experiment.directory import RunDirectory
+
+    summary = train(experiment, folder, overrides or [], resume)
+    directory = RunDirectory(folder)
+    out.print(f"Report: {directory.report_file}")
+    if summary["registry_digest"]:
+        model = folder / "client-0.safetensors" if summary["head"] else directory.global_model
+        out.print("Next:")
+        if summary["head"]:
+            out.print(f"  {command_line('export', folder, '--client', 0, '--out', model)}")
+        options = ["--key", directory.key(0), "--registry", directory.registry_file]
+        if summary["scheme"] == "sanitizer" and ":" in summary["model"]["name"]:
+            options += ["--model", summary["model"]["name"]]
+        out.print(f"  {command_line('verify', model, *options)}")
+    else:
+        out.print(f"Next, compare it with another run:\n  {command_line('report', folder, 'OTHER')}")
+
+
+def train(
+    experiment: str, folder: Path, overrides: list[str], resume: bool, report: bool = True
+) -> dict[str, Any]:
+    from fedseal.experiment.directory import RunDirectory
+    from fedseal.experiment.loading import load_experiment, parse_overrides
+    from fedseal.experiment.runner import execute
+    from fedseal.report.headlines import headlines
+
+    settings = load_experiment(experiment, parse_overrides(overrides))
+    with progress() as show:
+        summary = execute(settings, RunDirectory(folder), resume, progress=show, report=report)
+    print_table((line.topic, line.text) for line in headlines(summary))
+    return summary

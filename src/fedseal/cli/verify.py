@@ -1,0 +1,59 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedseal.cli.console import AsJson, out, print_json
+from fedseal.errors import FedsealError
+
+SuspectArgument = Annotated[
+    str, typer.Argument(help="A weights or ONNX file, an inference URL, or file.py:function.")
+]
+Reference = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Your own copy, to undo permuted units.")
+]
+Model = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The architecture, to query a weights file.")
+]
+Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0.01, help="For each request.")]
+
+
+def verify(
+    suspect: SuspectArgument,
+    key: Annotated[Path, typer.Option(metavar="FILE", help="The claimant's key.")],
+    registry: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Proves that the key came first.")
+    ] = None,
+    digest: Annotated[
+        str | None, typer.Option(metavar="HEX", help="The registry's digest, as published.")
+    ] = None,
+    reference: Reference = None,
+    model: Model = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a report for an arbiter.")
+    ] = None,
+    timeout: Timeout = 30,
+    as_json: AsJson = False,
+) -> None:
+    """Check a suspect against a key. Exits 0 if verified, 1 if not, 2 if it could not check."""
+    from fedseal.evidence import verification
+    from fedseal.evidence.arbiter import TITLE, arbiter_report
+    from fedseal.evidence.keys import load_key
+    from fedseal.storage import write_atomically
+
+    if report and report.is_file() and not report.read_bytes().startswith(TITLE.encode()):
+        raise FedsealError(f"{report} exists and is not a report. Choose another name.")
+    verdict = verification.verify(
+        suspect, key, registry=registry, digest=digest, reference=reference, model=model, timeout=timeout
+    )
+    if report:
+        options = {"key": key.name, "registry": registry, "digest": verdict.registry_digest}
+        options |= {"reference": reference, "model": model}
+        words = [w for name, value in options.items() if value for w in (f"--{name}", str(value))]
+        command = ["fedseal", "verify", verdict.suspect, *words]
+        write_atomically(report, arbiter_report(verdict, load_key(key), command))
+    if as_json:
+        print_json(verdict.to_dict())
+    else:
+        out.print(str(verdict))
+    raise typer.Exit(0 if verdict.verified else 1)

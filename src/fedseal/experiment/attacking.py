@@ -1,0 +1,156 @@
+"""Sweeps the attacks over a finished run, and sets accuracy against evidence."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedseal.attacks.catalogue import ATTACKS
+from fedseal.attacks.collusion import MOST_COLLUDERS
+from fedseal.attacks.forgery import forge
+from fedseal.attacks.heist import Heist, Loot
+from fedseal.errors import CannotCheck, FedsealError, nearest
+from fedseal.evidence.keys import load_key
+from fedseal.evidence.queries import answering, ask_challenge
+from fedseal.evidence.statistics import THRESHOLD
+from fedseal.evidence.verification import verify
+from fedseal.experiment.directory import RunDirectory
+from fedseal.experiment.evaluation import accuracy_on_mix
+from fedseal.experiment.runner import Progress
+from fedseal.experiment.world import Own, World, build_world
+from fedseal.models.layout import find_layout
+from fedseal.models.weights import predict, weights_of
+from fedseal.randomness import seeded
+from fedseal.storage import write_json
+
+Row = dict[str, Any]
+FORGERY = "forged key"
+_THIEFS_EXAMPLES, _TEST_EXAMPLES, _KEYS_ASKED = 500, 2000, 50
+
+
+def attack(
+    run: str | os.PathLike[str],
+    *,
+    client: int = 0,
+    only: Sequence[str] = (),
+    model: nn.Module | None = None,
+    datasets: Sequence[Any] | None = None,
+    test: Any = None,
+) -> Row:
+    """Attack one client's model, store the results as attacks.json, and return them.
+
+    `only` names some of the attacks. Pass `model`, `datasets` and `test` if `run` was given them.
+    """
+    return sweep(RunDirectory(run), client, only, Own(model, datasets, test))
+
+
+def sweep(
+    directory: RunDirectory,
+    client: int,
+    only: Sequence[str],
+    own: Own,
+    progress: Progress = lambda *_: None,
+) -> Row:
+    for name in only:
+        if name not in (known := [*ATTACKS, FORGERY]):
+            raise FedsealError(f"There is no attack '{name}'. {nearest(name, known)}")
+    experiment = directory.experiment()
+    with seeded(experiment.seed, "attack"):
+        _require_a_victim(directory, client, own)
+        judge = _Judge(build_world(experiment, own), directory, client)
+        heist = judge.heist
+        chosen = [a for a in ATTACKS.values() if (not only or a.name in only) and a.applies(heist)]
+        trials = [(attack, strength) for attack in chosen for strength in attack.strengths]
+        untouched, rows = judge.measure(Loot(heist.model)), []
+        for done, (attack, strength) in enumerate(trials):
+            progress("Attacking", done, len(trials))
+            with seeded(experiment.seed, attack.name, strength):
+                found = judge.measure(attack.run(heist, strength))
+            rows.append({"attack": attack.name, "measure": attack.measure, "strength": strength} | found)
+        progress("Attacking", len(trials), len(trials))
+    results = {"client": client, "untouched": untouched, "attacks": rows, "wins": _wins(rows, untouched)}
+    if not only or FORGERY in only:
+        weights = weights_of(heist.model)
+        forged = forge(weights, heist.key)
+        results["forgery"] = {
+            "verified_without_registry": verify(weights, forged).verified,
+            "verified_with_registry": verify(weights, forged, registry=directory.registry_file).verified,
+        }
+    write_json(directory.attacks_file, results)
+    return results
+
+
+def _require_a_victim(directory: RunDirectory, client: int, own: Own) -> None:
+    summary = directory.summary()
+    directory.require_client(client)
+    if summary["registry_digest"] is None:
+        raise FedsealError(f"The scheme {summary['scheme']} leaves no keyed mark to attack.")
+    lacks_model = summary["model"]["name"] == "own" and own.model is None
+    if lacks_model or (summary.get("own_data") and own.datasets is None):
+        raise FedsealError(
+            "This run was given its model or data in Python. Pass the same to fedseal.attack()."
+        )
+
+
+def _wins(rows: list[Row], untouched: Row) -> list[Row]:
+    """For each attack that removes the mark, the strength at which that costs least."""
+    beaten = [row for row in rows if not row["verified"]] if untouched["verified"] else []
+    cheapest = {row["attack"]: row for row in sorted(beaten, key=lambda row: row["accuracy"])}
+    wins = [
+        {"attack": name, "strength": row["strength"], "cost": untouched["accuracy"] - row["accuracy"]}
+        for name, row in cheapest.items()
+    ]
+    return sorted(wins, key=lambda win: win["cost"])
+
+
+def _first(data: Any, count: int) -> Any:
+    return data.subset(torch.arange(min(count, len(data))))
+
+
+class _Judge:
+    def __init__(self, world: World, directory: RunDirectory, client: int) -> None:
+        model, is_personal = world.model.eval(), bool(world.layout.head)
+        model.load_state_dict(directory.personalised(client)[0])
+        others = [other for other in range(len(world.shares)) if other != client]
+        layout = world.layout if is_personal else find_layout(model, world.recipe.example, None)
+        self.heist = Heist(
+            model,
+            replace(world.recipe, layout=layout),
+            _first(world.shares[client] if is_personal else world.spare, _THIEFS_EXAMPLES),
+            world.spare,
+            [directory.personalised(c)[0] for c in others[: is_personal * (MOST_COLLUDERS - 1)]],
+            load_key(directory.key(client)),
+        )
+        self._test = _first(world.test, _TEST_EXAMPLES)
+        self._mix = (world.shares[client] if is_personal else self._test).labels.bincount(
+            minlength=world.layout.classes
+        )
+        asked = [client, *others][:_KEYS_ASKED] if self.heist.key.challenge else []
+        self._challenges = [load_key(directory.key(c)).challenge for c in asked]
+
+    def measure(self, loot: Loot) -> Row:
+        gate = loot.gate or (lambda images: images)
+        answers = predict(loot.model, map(gate, self._test.batches(128))).argmax(1).cpu()
+        found: Row = {"accuracy": accuracy_on_mix(answers, self._test.labels, self._mix)}
+        if self._challenges:
+            ask = answering(loot.model)
+
+            def served(images: Tensor) -> Tensor:
+                return ask(gate(images))
+
+            own, *_ = tallies = [ask_challenge(served, c) for c in self._challenges if c]
+            return found | {
+                "verified": own.p_value <= THRESHOLD,
+                "p_value": own.p_value,
+                "match_rate": own.rate,
+                "keys_verified": sum(t.p_value <= THRESHOLD for t in tallies) / len(tallies),
+            }
+        try:
+            verdict = verify(loot.model, self.heist.key, reference=self.heist.model).to_dict()
+        except CannotCheck:
+            verdict = {"verified": False}
+        shown = ("verified", "p_value", "match_rate", "slice_match_rate", "aligned")
+        return found | {name: verdict.get(name) for name in shown}

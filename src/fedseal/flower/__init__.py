@@ -1,0 +1,7 @@
+"""Both schemes on Flower's Message API. Needs the [flower] extra."""
+
+from fedseal.flower.node import Site, add_key_delivery, robwe_client_app
+from fedseal.flower.robwe import RobWEStrategy
+from fedseal.flower.sanitizer import SanitizerStrategy
+
+__all__ = ["RobWEStrategy", "SanitizerStrategy", "Site", "add_key_delivery", "robwe_client_app"]

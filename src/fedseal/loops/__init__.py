@@ -1,0 +1,1 @@
+"""The two halves of each scheme, for people who keep their own training loop."""

@@ -1,0 +1,64 @@
+"""Which charts a run gets, and what is said under each."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from fedseal.report import charts
+from fedseal.report.canvas import Panel
+from fedseal.report.view import RunView
+
+PICTURED_CLIENTS = 5
+CURVES = {
+    "accuracy": "accuracy",
+    "asr": "attack success",
+    "match_rate": "private marks",
+    "slices_honest": "honest slices",
+    "slices_malicious": "tamperers' slices",
+}
+
+
+def panels_of(run: RunView) -> Iterator[Panel]:
+    summary = run.summary
+    lines = {label: (run, metric) for metric, label in CURVES.items()}
+    caption = "Estimated on a few hundred test examples."
+    caption += " Relearning comes after the last round." * (summary["scheme"] == "sanitizer")
+    yield Panel("By round", caption, partial(charts.curves, lines=lines))
+    yield Panel("Label mix", "What each client holds.", partial(charts.label_mix, run=run))
+    if "keys_against_models" in summary:
+        caption = "A key should light up its own model alone. Chance is 0.5."
+        yield Panel("Keys against models", caption, partial(charts.keys_against_models, run=run))
+    if run.match_rates(False) or run.match_rates(True):
+        caption = "How much of its slice each upload carried."
+        yield Panel("Detector's scores", caption, partial(charts.detector_scores, run=run))
+        caption = "The published detector takes the rates to be normal: they would lie on the lines."
+        yield Panel("Q-Q plot", caption, partial(charts.quantiles, run=run))
+    if clients := list(run.true_triggers)[:PICTURED_CLIENTS]:
+        draw = partial(charts.pictures, rows=charts.trigger_rows(run, clients), columns=clients)
+        yield Panel("Triggers", "The first clients' triggers, stamped on grey.", draw)
+    if run.timing and run.timing["rounds"]:
+        timing = run.timing
+        memory = f" Peak memory {timing['peak_memory_mb']:.0f} MB." if timing["peak_memory_mb"] else ""
+        caption = (
+            f"The {timing['engine']} engine on {timing['hardware']}. The steps after the last "
+            f"round took {timing['finish']:.0f} s.{memory}"
+        )
+        yield Panel("Time and memory", caption, partial(charts.seconds, run=run))
+
+
+def attack_panels(results: Mapping[str, Any]) -> list[Panel]:
+    rows = defaultdict(list)
+    for row in results["attacks"]:
+        rows[row["attack"]].append(row)
+    return [
+        Panel(name[0].upper() + name[1:], "", partial(charts.attack_curve, rows=own))
+        for name, own in rows.items()
+    ]
+
+
+def compared(runs: Sequence[RunView]) -> Iterator[Panel]:
+    for metric in ("accuracy", "asr", "match_rate"):
+        lines = {run.name: (run, metric) for run in runs if run.metrics[-1].get(metric) is not None}
+        if len(lines) > 1:
+            yield Panel(f"{CURVES[metric].capitalize()} by round", "", partial(charts.curves, lines=lines))

@@ -1,0 +1,71 @@
+"""Sanitizer's steps apart from averaging, so that any aggregator can sit between them."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from fedseal.evidence.keys import Key
+from fedseal.federation.records import Upload
+from fedseal.federation.server import Progress
+from fedseal.marks.challenge import StoredTrigger
+from fedseal.models.weights import Weights
+from fedseal.randomness import seeded
+from fedseal.schemes.sanitizer.inspection import Inspector
+from fedseal.schemes.sanitizer.lessons import Lessons
+from fedseal.schemes.sanitizer.relearning import relearn
+from fedseal.schemes.sanitizer.settings import SanitizerSettings
+from fedseal.schemes.sanitizer.targets import Finding
+from fedseal.schemes.sanitizer.workbench import Workbench
+
+
+class Procedure:
+    def __init__(
+        self,
+        model: nn.Module,
+        bench: Workbench,
+        server_key: Key,
+        keys: Sequence[Key],
+        settings: SanitizerSettings,
+    ) -> None:
+        self._bench, self._settings, self._server_key = bench, settings, server_key
+        self._convolves = any(
+            isinstance(module, nn.Conv2d) and module.stride != module.kernel_size
+            for module in model.modules()
+        )
+        # On the CPU, stacked subnets measure no faster than one after another.
+        self.inspector = Inspector(bench, model, settings, stack=bench.device.type == "cuda")
+        self.keys = list(keys)
+        self.findings: dict[int, Finding] = {}
+
+    def inspect(self, upload: Upload, update: Weights, sent: Weights) -> Weights:
+        """Recover from an upload that passed screening, and give the update to average."""
+        if self._settings.when == "end":
+            return update
+        weights = {name: t.detach().to(self._bench.device) for name, t in upload.weights.items()}
+        treated = self.inspector.inspect(upload.client, upload.round, weights, sent)
+        if not self._settings.alters_uploads:
+            return update
+        return update | {name: treated[name] - sent[name] for name in self._bench.layout.trained}
+
+    def sanitise(self, final: Weights, progress: Progress) -> Weights:
+        """The final model, relearnt. Each key gains the trigger that was found for it."""
+        inspector, bench = self.inspector, self._bench
+        if self._settings.when == "end":
+            self.findings = inspector.findings_in(final, list(range(len(self.keys))))
+        else:
+            self.findings = {c: inspector.finding(c) for c in sorted(inspector.searches)}
+        shifts = self._convolves and self._settings.relearning == "distil"
+        lessons = Lessons([self._server_key, *self.keys], self.findings, bench.device, shifts)
+        with seeded(bench.seed, "relearn"):
+            sanitised = relearn(bench, final, lessons, self._settings, progress)
+        for row, client in enumerate(lessons.clients):
+            self._complete_key(client, lessons.clients[int(lessons.likeness[row].argmin())])
+        return sanitised
+
+    def _complete_key(self, client: int, stranger: int) -> None:
+        own, other = self.findings[client], self.findings[stranger]
+        # The paper takes the smallest mask whether or not it stands out.
+        if own.is_clear or self._settings.target == "outlier":
+            decoy = None if stranger == client else StoredTrigger.of(other.trigger)
+            triggers = {"trigger": StoredTrigger.of(own.trigger), "decoy": decoy}
+            self.keys[client] = self.keys[client].model_copy(update=triggers)
