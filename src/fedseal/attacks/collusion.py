@@ -20,4 +20,6 @@ def _has_accomplices(heist: Heist) -> bool:
     return bool(heist.accomplices)
 
 
-ATTACKS = [Attack("averaging", "colluders, at most", (2, 4, MOST_COLLUDERS), average, _has_accomplices)]
+ATTACKS = [
+    Attack("averaging", "colluders, at most", (2, 4, MOST_COLLUDERS), average, _has_accomplices)
+]

@@ -16,7 +16,9 @@ def disguised(model: nn.Module, example: Tensor, last_layer: str, most_scale: fl
     example = example.to(device_of(model))
     expected, graph = predict(model, [example]), dependency_graph(model, example)
     for group in graph.get_all_groups(ignored_layers=[model.get_submodule(last_layer)]):
-        members = [(i.dep.target.module, graph.is_out_channel_pruning_fn(i.dep.handler)) for i in group]
+        members = [
+            (i.dep.target.module, graph.is_out_channel_pruning_fn(i.dep.handler)) for i in group
+        ]
         count, before = len(group[0].idxs), weights_of(model)
         order = torch.randperm(count)
         # Only ReLU and its kin let a scale pass; around anything else, permute alone.

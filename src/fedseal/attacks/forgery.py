@@ -30,5 +30,9 @@ def forge(weights: Weights, victim: Key) -> Key:
             break
     mark = WeightMark(secret=secret, segments=(segment,))
     return Key(
-        scheme=victim.scheme, client=victim.client, secret=secret, federation=victim.federation, mark=mark
+        scheme=victim.scheme,
+        client=victim.client,
+        secret=secret,
+        federation=victim.federation,
+        mark=mark,
     )

@@ -33,7 +33,9 @@ class Heist:
         load_weights(model, weights)
         return model
 
-    def trained(self, start: nn.Module, data: Examples, phase: Phase, sgd: Optimisation) -> nn.Module:
+    def trained(
+        self, start: nn.Module, data: Examples, phase: Phase, sgd: Optimisation
+    ) -> nn.Module:
         fast, around = fastest_form(start, self.recipe.example)
         trainer = Trainer(fast, replace(self.recipe, sgd=sgd), fused=True, around=around)
         return self.holding(trainer.train(Job(Plan(0, 0, weights_of(start), (phase,)), data)))

@@ -23,7 +23,9 @@ def overwrite(heist: Heist, marks: float) -> Loot:
     challenges = [Challenge(secret=secret, **form) for secret in secrets]
     inputs = torch.cat([heist.data.inputs().cpu(), *(own.images() for own in challenges)])
     labels = torch.cat([heist.data.labels, *(own.labels() for own in challenges)])
-    return Loot(heist.trained(heist.model, from_tensors(inputs, labels), Phase("all", 15), PAPER_TUNING))
+    return Loot(
+        heist.trained(heist.model, from_tensors(inputs, labels), Phase("all", 15), PAPER_TUNING)
+    )
 
 
 ATTACKS = [Attack("overwriting", "marks of the thief's", (1, 3, 10), overwrite)]

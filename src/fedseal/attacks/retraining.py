@@ -39,7 +39,9 @@ def new_head(heist: Heist, epochs: float) -> Loot:
 def distil(heist: Heist, epochs: float) -> Loot:
     data = _first(heist.more_data, min(len(heist.more_data), _DISTILLED_EXAMPLES))
     taught = replace(data, labels=predict(heist.model, data.batches(128)).argmax(1).cpu())
-    return Loot(heist.trained(_reset(heist.model, [""]), taught, Phase("all", int(epochs)), PAPER_TUNING))
+    return Loot(
+        heist.trained(_reset(heist.model, [""]), taught, Phase("all", int(epochs)), PAPER_TUNING)
+    )
 
 
 def _first(data: Examples, count: int) -> Examples:

@@ -23,7 +23,9 @@ def quantise(heist: Heist, bits: float) -> Loot:
 
 
 def add_noise(heist: Heist, size: float) -> Loot:
-    return _each_matrix(heist, lambda tensor: tensor + size * tensor.std() * torch.randn_like(tensor))
+    return _each_matrix(
+        heist, lambda tensor: tensor + size * tensor.std() * torch.randn_like(tensor)
+    )
 
 
 ATTACKS = [

@@ -101,6 +101,10 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
             last_line = now
 
     with Progress(
-        *columns, console=err, transient=True, disable=not err.is_terminal, speed_estimate_period=3600
+        *columns,
+        console=err,
+        transient=True,
+        disable=not err.is_terminal,
+        speed_estimate_period=3600,
     ) as bars:
         yield show

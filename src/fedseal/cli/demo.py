@@ -35,7 +35,9 @@ def demo(
     out.print("Sanitizer: four clients plant backdoors, two of them with one trigger", style="bold")
     train("demo-sanitizer", sanitizer.path, [], resume=True, report=False)
     check("The sanitised model, by queries alone:", sanitizer.global_model, sanitizer, 0)
-    check("The model before relearning, with the same key:", sanitizer.undefended_model, sanitizer, 0)
+    check(
+        "The model before relearning, with the same key:", sanitizer.undefended_model, sanitizer, 0
+    )
 
     write_report([robwe, sanitizer], folder / "report.html")
     out.print(f"Report: {folder / 'report.html'}\nNext:")

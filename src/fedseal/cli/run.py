@@ -28,7 +28,9 @@ def run(
             options += ["--model", summary["model"]["name"]]
         out.print(f"  {command_line('verify', model, *options)}")
     else:
-        out.print(f"Next, compare it with another run:\n  {command_line('report', folder, 'OTHER')}")
+        out.print(
+            f"Next, compare it with another run:\n  {command_line('report', folder, 'OTHER')}"
+        )
 
 
 def train(

@@ -44,7 +44,13 @@ def verify(
     if report and report.is_file() and not report.read_bytes().startswith(TITLE.encode()):
         raise FedsealError(f"{report} exists and is not a report. Choose another name.")
     verdict = verification.verify(
-        suspect, key, registry=registry, digest=digest, reference=reference, model=model, timeout=timeout
+        suspect,
+        key,
+        registry=registry,
+        digest=digest,
+        reference=reference,
+        model=model,
+        timeout=timeout,
     )
     if report:
         options = {"key": key.name, "registry": registry, "digest": verdict.registry_digest}

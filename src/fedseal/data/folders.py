@@ -38,7 +38,9 @@ def read_image_folder(
     if len(names) < 2 or not test:
         raise FedsealError(f"{root} needs two classes and {_HELD_OUT} images at least.")
     shape = _common_shape([path for path, _ in train], size)
-    train_examples, test_examples = (_examples(part, names, shape, device) for part in (train, test))
+    train_examples, test_examples = (
+        _examples(part, names, shape, device) for part in (train, test)
+    )
     owners = list(torch.arange(len(train)).split([len(group) for group in groups]))
     lossy = any(path.suffix.lower() in (".jpg", ".jpeg") for path, _ in train)
     return Corpus(train_examples, test_examples, names, owners if by_client else None, lossy)

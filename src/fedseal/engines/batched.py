@@ -15,10 +15,10 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor, nn
 
-from fedseal.models.channels_last import fastest_form
 from fedseal.engines.linear_heads import head_is_linear, train_linear_heads
 from fedseal.engines.reference import Item, ReferenceEngine, Result
 from fedseal.federation.training import Job, Recipe, Trainer
+from fedseal.models.channels_last import fastest_form
 from fedseal.models.weights import Weights, device_of, load_weights
 
 _MAX_THREADS = 8  # beyond this they queue for the interpreter

@@ -17,7 +17,12 @@ from fedseal.models.weights import Weights
 def head_is_linear(trainer: Trainer) -> bool:
     """Whether the head is one plain, wholly trained linear layer that gives the scores."""
     head, layout = trainer.cut and trainer.cut.back, trainer.recipe.layout
-    return type(head) is nn.Linear and head.bias is not None and len(layout.trained_in("head")) == 2 and len(layout.head) == 2
+    return (
+        type(head) is nn.Linear
+        and head.bias is not None
+        and len(layout.trained_in("head")) == 2
+        and len(layout.head) == 2
+    )
 
 
 def padded_batches(jobs: Sequence[Job], recipe: Recipe, phase: int) -> Tensor:

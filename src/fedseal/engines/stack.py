@@ -29,7 +29,9 @@ class Stack:
             name: tensor.detach().expand(clients, *tensor.shape).clone()
             for name, tensor in tensors_of(model).items()
         }
-        self._velocity = {name: torch.zeros_like(self._weights[name]) for name in recipe.layout.trained}
+        self._velocity = {
+            name: torch.zeros_like(self._weights[name]) for name in recipe.layout.trained
+        }
         self._buffers = [name for name, _ in model.named_buffers() if name in self._weights]
         self._graphs: dict[tuple[str, int], Step] = {}
         self._phases: Sequence[Phase] = ()
@@ -58,7 +60,9 @@ class Stack:
         return self._graphs[kind](inputs, labels, active)
 
     def _loss(self, weights: Weights, inputs: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(logits(functional_call(self._model, weights, (inputs,))).float(), labels)
+        return F.cross_entropy(
+            logits(functional_call(self._model, weights, (inputs,))).float(), labels
+        )
 
     @torch.enable_grad()
     def _step(self, inputs: Tensor, labels: Tensor, active: Tensor) -> None:
@@ -76,7 +80,10 @@ class Stack:
         keep = partial(_keep_where, active)
         for name, gradient in zip(trained, gradients):
             own, velocity = self._weights[name], self._velocity[name]
-            keep(velocity, gradient.add(own, alpha=sgd.weight_decay).add_(velocity, alpha=sgd.momentum))
+            keep(
+                velocity,
+                gradient.add(own, alpha=sgd.weight_decay).add_(velocity, alpha=sgd.momentum),
+            )
             keep(own, own.add(velocity, alpha=-sgd.lr))
         for name, updated in buffers.items():
             keep(self._weights[name], updated.detach())

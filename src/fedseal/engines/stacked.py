@@ -81,4 +81,6 @@ def _runs_of_steps(orders: Sequence[Tensor], size: int) -> Iterator[Tensor]:
     yield nn.utils.rnn.pad_sequence(full, padding_value=-1)
     for length in sorted({len(order) % size for order in orders} - {0}):
         absent = torch.full((length,), -1)
-        yield torch.stack([o[-length:] if len(o) % size == length else absent for o in orders])[None]
+        yield torch.stack([o[-length:] if len(o) % size == length else absent for o in orders])[
+            None
+        ]

@@ -107,7 +107,9 @@ class _Alignment:
             sizes = [len(model[f"{norm}running_var"]) for model in (self._suspect, self._reference)]
             if sizes == [len(rows.place), rows.size] and f"{norm}weight" in self._suspect:
                 mark, size = _signature(self._suspect, norm)
-                own_mark, own_size = (part[rows.place] for part in _signature(self._reference, norm))
+                own_mark, own_size = (
+                    part[rows.place] for part in _signature(self._reference, norm)
+                )
                 if torch.corrcoef(torch.stack([mark, own_mark]))[0, 1] > _LEAST_NORM_LIKENESS:
                     scale = size / own_size.clamp(min=_TINY)
                     found.append(_Order(rows.layer, rows.place, scale, rows.size, norm))

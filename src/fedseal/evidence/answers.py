@@ -20,7 +20,9 @@ def needs_extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise CannotCheck(f"This needs {module}: install fedseal with its [suspects] extra.") from None
+        raise CannotCheck(
+            f"This needs {module}: install fedseal with its [suspects] extra."
+        ) from None
 
 
 def labels_from(output: Any, count: int, classes: int) -> Tensor:
@@ -67,7 +69,9 @@ class Signature:
             f"{list(images.shape[1:])}."
         )
 
-    def ask(self, infer: Callable[[np.ndarray], Any], images: Tensor, classes: int, most: int) -> Tensor:
+    def ask(
+        self, infer: Callable[[np.ndarray], Any], images: Tensor, classes: int, most: int
+    ) -> Tensor:
         """In batches; where their size is fixed, the last is filled up with repeats."""
         fixed = self.shape[0] if self.shape else None
         if fixed and fixed * math.prod(images.shape[1:]) > 1 << 28:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-
 from pathlib import Path
 from typing import Literal, Self
 
@@ -123,4 +122,6 @@ class Secrets:
 def bare_server_key(scheme: str, secrets: Secrets) -> Key:
     """For a server that signs the registry and has no mark of its own."""
     secret = secrets.of(None)
-    return Key(scheme=scheme, secret=secret, federation=public_key(secret), research=secrets.research)
+    return Key(
+        scheme=scheme, secret=secret, federation=public_key(secret), research=secrets.research
+    )

@@ -25,7 +25,9 @@ class OnnxModel:
         if len(inputs) != 1:
             raise CannotCheck(f"{path} takes {len(inputs)} inputs, and a classifier takes one.")
         self._input = inputs[0].name
-        self._signature = Signature(declared(inputs[0].shape), _TYPES.get(inputs[0].type, np.float32))
+        self._signature = Signature(
+            declared(inputs[0].shape), _TYPES.get(inputs[0].type, np.float32)
+        )
 
     def ask(self, images: Tensor, classes: int) -> Tensor:
         return self._signature.ask(self._infer, images, classes, BATCH)

@@ -74,7 +74,9 @@ class Suspect:
         blueprint = Blueprint.checked(given | {"classes": challenge.classes})
         if blueprint.name in BUILT_IN:
             with torch.device("meta"):  # no size is believed until the weights bear it out
-                width = recorded.get("width") or _width_in(self.require_weights(), blueprint.build())
+                width = recorded.get("width") or _width_in(
+                    self.require_weights(), blueprint.build()
+                )
                 blueprint = Blueprint.checked(blueprint.model_dump() | {"width": width})
                 _weights_for(blueprint.build(), self.require_weights())
         return blueprint

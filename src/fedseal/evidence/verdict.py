@@ -67,9 +67,13 @@ class Verdict:
             lines.append(f"Slices held: {as_ranges(self.contributors) or 'none'}.")
         if self.wdr is not None:
             decoy = "" if self.wdr_decoy is None else f", another's trigger {self.wdr_decoy:.0%}"
-            lines.append(f"WDR {self.wdr:.0%}. Controls: bare environment {self.wdr_bare:.0%}{decoy}.")
+            lines.append(
+                f"WDR {self.wdr:.0%}. Controls: bare environment {self.wdr_bare:.0%}{decoy}."
+            )
         if self.committed:
-            lines.append(f"The key is committed in the registry with digest {self.registry_digest}.")
+            lines.append(
+                f"The key is committed in the registry with digest {self.registry_digest}."
+            )
         return "\n".join([*lines, *self.notes])
 
 

@@ -29,7 +29,10 @@ def read_weights(path: Path, content: bytes) -> tuple[Weights, dict[str, Any]]:
         return unwrapped(weights), about
     try:
         # Checkpoints often keep their options in a Namespace, which is only a record.
-        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals([Namespace]):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.serialization.safe_globals([Namespace]),
+        ):
             stored = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise CannotCheck(

@@ -69,15 +69,24 @@ def sweep(
             progress("Attacking", done, len(trials))
             with seeded(experiment.seed, attack.name, strength):
                 found = judge.measure(attack.run(heist, strength))
-            rows.append({"attack": attack.name, "measure": attack.measure, "strength": strength} | found)
+            rows.append(
+                {"attack": attack.name, "measure": attack.measure, "strength": strength} | found
+            )
         progress("Attacking", len(trials), len(trials))
-    results = {"client": client, "untouched": untouched, "attacks": rows, "wins": _wins(rows, untouched)}
+    results = {
+        "client": client,
+        "untouched": untouched,
+        "attacks": rows,
+        "wins": _wins(rows, untouched),
+    }
     if not only or FORGERY in only:
         weights = weights_of(heist.model)
         forged = forge(weights, heist.key)
         results["forgery"] = {
             "verified_without_registry": verify(weights, forged).verified,
-            "verified_with_registry": verify(weights, forged, registry=directory.registry_file).verified,
+            "verified_with_registry": verify(
+                weights, forged, registry=directory.registry_file
+            ).verified,
         }
     write_json(directory.attacks_file, results)
     return results
@@ -100,7 +109,11 @@ def _wins(rows: list[Row], untouched: Row) -> list[Row]:
     beaten = [row for row in rows if not row["verified"]] if untouched["verified"] else []
     cheapest = {row["attack"]: row for row in sorted(beaten, key=lambda row: row["accuracy"])}
     wins = [
-        {"attack": name, "strength": row["strength"], "cost": untouched["accuracy"] - row["accuracy"]}
+        {
+            "attack": name,
+            "strength": row["strength"],
+            "cost": untouched["accuracy"] - row["accuracy"],
+        }
         for name, row in cheapest.items()
     ]
     return sorted(wins, key=lambda win: win["cost"])

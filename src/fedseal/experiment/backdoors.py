@@ -19,7 +19,9 @@ def plant_triggers(world: World, malicious: list[int]) -> dict[int, Trigger]:
     settings, clients = world.experiment.triggers, len(world.shares)
     shape, classes = world.blueprint.shape, world.blueprint.classes
     if len(settings.files) > clients:
-        raise FedsealError(f"triggers.files names {len(settings.files)} images for {clients} clients.")
+        raise FedsealError(
+            f"triggers.files names {len(settings.files)} images for {clients} clients."
+        )
     random = generator(world.experiment.seed, "triggers")
     masks = triggers.patch_masks(shape, clients, settings.size, random)
     targets = torch.randperm(classes, generator=random).tolist()
@@ -38,7 +40,9 @@ def plant_triggers(world: World, malicious: list[int]) -> dict[int, Trigger]:
     return planted
 
 
-def _make(world: World, client: int, mask: torch.Tensor, target: int, random: torch.Generator) -> Trigger:
+def _make(
+    world: World, client: int, mask: torch.Tensor, target: int, random: torch.Generator
+) -> Trigger:
     kind, shape = world.experiment.triggers.kind, world.blueprint.shape
     if kind == "badnets":
         return triggers.badnets(shape, mask, target, random)
@@ -46,7 +50,9 @@ def _make(world: World, client: int, mask: torch.Tensor, target: int, random: to
         return triggers.blend(shape, target, random)
     images = next(world.shares[client].batches(32))
     if kind == "trojan":
-        return triggers.trojan(triggers.badnets(shape, mask, target, random), world.model, images, random)
+        return triggers.trojan(
+            triggers.badnets(shape, mask, target, random), world.model, images, random
+        )
     return triggers.adversarial(triggers.blend(shape, target, random), world.model, images)
 
 

@@ -68,7 +68,9 @@ class RunDirectory:
         """Refuse to mix this run with whatever the folder holds."""
         if not self.experiment_file.exists():
             if self.path.is_file() or any(self.path.glob("[!.]*")):
-                raise FedsealError(f"{self.path} exists and is not an empty folder. Choose another.")
+                raise FedsealError(
+                    f"{self.path} exists and is not an empty folder. Choose another."
+                )
             return
         if not resume:
             raise FedsealError(
@@ -94,7 +96,9 @@ class RunDirectory:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
-            raise FedsealError(f"Another run is using {self.path}. Choose another folder.") from None
+            raise FedsealError(
+                f"Another run is using {self.path}. Choose another folder."
+            ) from None
         except OSError as error:
             raise FedsealError(f"Cannot write in {self.path}: {error.strerror}.") from None
         try:
@@ -135,7 +139,9 @@ class RunDirectory:
         try:
             return list(map(json.loads, read_bytes(self._metrics_file, "log").splitlines()))
         except ValueError:
-            raise FedsealError(f"{self._metrics_file} is damaged. Restore it from a copy.") from None
+            raise FedsealError(
+                f"{self._metrics_file} is damaged. Restore it from a copy."
+            ) from None
 
     def save_metrics(self, lines: list[str]) -> None:
         write_atomically(self._metrics_file, "".join(f"{line}\n" for line in lines))

@@ -39,7 +39,9 @@ class Evaluator:
     def __init__(self, world: World, parties: Parties, engine: ReferenceEngine) -> None:
         self._world, self._parties, self._engine = world, parties, engine
         classes = world.layout.classes
-        self.label_counts = torch.stack([s.labels.bincount(minlength=classes) for s in world.shares])
+        self.label_counts = torch.stack(
+            [s.labels.bincount(minlength=classes) for s in world.shares]
+        )
 
     def model_of(self, client: int) -> Weights:
         return self._parties.server.weights | self._parties.clients[client].private_weights()
@@ -60,7 +62,9 @@ class Evaluator:
             marks = [(parties.keys[client].mark, self.model_of(client)) for client in watched]
             measured["match_rate"] = mean([mark.match_rate(own) for mark, own in marks if mark])
         for group, is_malicious in (("honest", False), ("malicious", True)):
-            keys = [k for k in parties.keys[:100] if (k.client in parties.malicious) == is_malicious]
+            keys = [
+                k for k in parties.keys[:100] if (k.client in parties.malicious) == is_malicious
+            ]
             if rates_ := [k.slice.match_rate(parties.server.weights) for k in keys if k.slice]:
                 measured[f"slices_{group}"] = mean(rates_)
         return measured
@@ -90,7 +94,9 @@ class Evaluator:
         pieces = list(self._engine.map(features_of, _chunks(test)))
         features = [torch.cat(parts) for parts in zip(*filter(None, pieces))]
         if not all(pieces):  # every client's model must run whole, so each gets a sample
-            test = test.subset(torch.arange(min(len(test), max(500, 4 * len(test) // len(clients)))))
+            test = test.subset(
+                torch.arange(min(len(test), max(500, 4 * len(test) // len(clients))))
+            )
             features = []
 
         def answers_of(trainer: Trainer, client: int) -> Tensor:
@@ -118,7 +124,9 @@ class Evaluator:
             load_weights(trainer.model, weights)
             stamped = Examples(test.labels, lambda some: trigger.stamp(test.fetch(some)))
             given = trainer.answers(stamped)
-            rivals = torch.tensor([t.target for t in triggers.values() if t.pattern is trigger.pattern])
+            rivals = torch.tensor(
+                [t.target for t in triggers.values() if t.pattern is trigger.pattern]
+            )
             return {
                 "asr": _share((given == trigger.target)[test.labels != trigger.target]),
                 "asr_with_target": _share(given == trigger.target),
@@ -135,4 +143,6 @@ def _share(hits: Tensor) -> float:
 
 def _chunks(data: Examples) -> list[Examples]:
     positions = torch.arange(len(data))
-    return [data.subset(some) for some in positions.split(_CHUNK if len(data) < 2000 else 4 * _CHUNK)]
+    return [
+        data.subset(some) for some in positions.split(_CHUNK if len(data) < 2000 else 4 * _CHUNK)
+    ]

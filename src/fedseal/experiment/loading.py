@@ -64,9 +64,13 @@ def _preset(name: str) -> Tree:
 
 def _read(path: Path) -> Tree:
     try:
-        return tomllib.loads(read_bytes(path, "experiment file", _MAX_FILE_BYTES).decode("utf-8-sig"))
+        return tomllib.loads(
+            read_bytes(path, "experiment file", _MAX_FILE_BYTES).decode("utf-8-sig")
+        )
     except UnicodeDecodeError:
-        raise FedsealError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+        raise FedsealError(
+            f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8."
+        ) from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise FedsealError(
             f"{path} is not valid TOML: {error}. Write name = value, with plain spaces, a decimal "

@@ -1,9 +1,6 @@
 """What a finished run leaves: model files and the summary."""
 
-from dataclasses import replace
 from typing import Any
-
-import torch
 
 from fedseal.evidence.registry import Registry
 from fedseal.evidence.statistics import THRESHOLD, Tally
@@ -13,7 +10,6 @@ from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.evaluation import Evaluator, mean, spaced
 from fedseal.experiment.parties import Parties
 from fedseal.experiment.world import World
-from fedseal.models.layout import within
 from fedseal.models.weights import load_weights
 from fedseal.schemes.sanitizer.server import SanitizerServerHalf
 from fedseal.storage import tensors_to_bytes, write_atomically
@@ -45,7 +41,11 @@ def save_results(directory: RunDirectory, world: World, parties: Parties) -> Non
 
 
 def summarise(
-    world: World, parties: Parties, evaluator: Evaluator, registry: Registry | None, metrics: list[Row]
+    world: World,
+    parties: Parties,
+    evaluator: Evaluator,
+    registry: Registry | None,
+    metrics: list[Row],
 ) -> Row:
     everyone = list(range(len(parties.clients)))
     own_mix, whole_test, each = evaluator.accuracies(everyone, world.test)

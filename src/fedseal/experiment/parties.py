@@ -52,7 +52,10 @@ def _plain_server(world: World, by_samples: bool) -> Server:
 
 def _fedavg(world: World, secrets: Secrets) -> Parties:
     """Also local training, in which the head is the whole model."""
-    head, epochs = weights_of(world.model, world.layout.head), world.experiment.federation.local_epochs
+    head, epochs = (
+        weights_of(world.model, world.layout.head),
+        world.experiment.federation.local_epochs,
+    )
     clients = [FedAvgClient(client, head, epochs) for client in range(len(world.shares))]
     return Parties(_plain_server(world, by_samples=True), clients, world.shares)
 
@@ -77,14 +80,18 @@ def _robwe(world: World, secrets: Secrets) -> Parties:
     keys, clients = [], []
     for client in range(federation.clients):
         invitation = enrolment.invite(server_key, client)
-        key = enrolment.client_key(secrets.of(client), invitation, layout, settings, secrets.research)
+        key = enrolment.client_key(
+            secrets.of(client), invitation, layout, settings, secrets.research
+        )
         bits = None
         if client in malicious:
             honest = invitation.slice.bits()
             bits = false_bits(honest, adversary.tamper, experiment.seed, client, adversary.collude)
         keys.append(key)
         clients.append(
-            RobWEClientHalf(key, head, federation.local_epochs, federation.head_epochs, settings, bits)
+            RobWEClientHalf(
+                key, head, federation.local_epochs, federation.head_epochs, settings, bits
+            )
         )
     body = weights_of(world.model, layout.body)
     server = RobWEServerHalf(body, server_key, settings, experiment.screening)
@@ -94,7 +101,9 @@ def _robwe(world: World, secrets: Secrets) -> Parties:
 def _fedipr(world: World, secrets: Secrets) -> Parties:
     server_key = bare_server_key("fedipr", secrets)
     keys = [
-        fedipr.client_key(secrets.of(client), client, server_key, world.layout, world.experiment.robwe.bits)
+        fedipr.client_key(
+            secrets.of(client), client, server_key, world.layout, world.experiment.robwe.bits
+        )
         for client in range(len(world.shares))
     ]
     clients = [fedipr.FedIPRClient(key, world.experiment.federation.local_epochs) for key in keys]
@@ -118,7 +127,12 @@ def _sanitizer(world: World, secrets: Secrets) -> Parties:
     assert world.defence
     shape, classes = world.blueprint.shape, world.blueprint.classes
     parties.server_key, keys = make_keys(
-        secrets, len(world.shares), shape, classes, experiment.sanitizer, experiment.data.normalisation
+        secrets,
+        len(world.shares),
+        shape,
+        classes,
+        experiment.sanitizer,
+        experiment.data.normalisation,
     )
     bf16 = experiment.precision == "bf16"
     bench = Workbench(world.model, world.layout, world.defence, experiment.seed, bf16)

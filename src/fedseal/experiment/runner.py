@@ -156,7 +156,9 @@ class _Run:
     def _round(self) -> None:
         server, clients, data = self.parties.server, self.parties.clients, self.parties.data
         experiment = self.world.experiment
-        sampled = sample_clients(len(clients), experiment.federation.fraction, experiment.seed, server.round)
+        sampled = sample_clients(
+            len(clients), experiment.federation.fraction, experiment.seed, server.round
+        )
         with self.timing.of("round"):
             broadcast = server.broadcast()
             jobs = (Job(clients[client].plan(broadcast), data[client]) for client in sampled)

@@ -51,7 +51,9 @@ class Timing:
             self._path,
             {
                 "engine": engine,
-                "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
+                "hardware": torch.cuda.get_device_name(device)
+                if device.type == "cuda"
+                else processor,
                 "peak_memory_mb": peak_memory_mb(),
                 "finish": self._seconds["finish"],
                 "rounds": self._rounds,

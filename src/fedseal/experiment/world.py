@@ -82,7 +82,9 @@ def build_world(experiment: Experiment, own: Own) -> World:
 
     example, classes = corpus.train.probe(), len(corpus.class_names)
     if experiment.scheme.name in BACKDOORED and (example.ndim != 4 or example.min() < 0):
-        raise FedsealError(f"The scheme {experiment.scheme.name} needs images in [0, 1]. Use robwe.")
+        raise FedsealError(
+            f"The scheme {experiment.scheme.name} needs images in [0, 1]. Use robwe."
+        )
     blueprint = Blueprint(
         name="own" if own.model is not None else experiment.model.name,
         shape=tuple(example.shape[1:]),
@@ -142,4 +144,6 @@ def _divide(corpus: Corpus, experiment: Experiment) -> tuple[list[Tensor], Tenso
         shares = [rest[torch.isin(rest, owned)] for owned in corpus.owners]
         shares = [share if len(share) else owned for share, owned in zip(shares, corpus.owners)]
         defence = defence[~torch.isin(defence, torch.cat(shares))]
-    return [share[: experiment.data.max_per_client] for share in shares], defence if defended else None
+    return [
+        share[: experiment.data.max_per_client] for share in shares
+    ], defence if defended else None

@@ -107,5 +107,7 @@ class Server:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.round, self.flagged = state["round"], set(state["flagged"])
-        self.weights = {name: state["weights"][name].to(t.device) for name, t in self.weights.items()}
+        self.weights = {
+            name: state["weights"][name].to(t.device) for name, t in self.weights.items()
+        }
         self._screen.load_state(state["seen"])

@@ -18,7 +18,13 @@ from fedseal.flower import messages
 from fedseal.flower.messages import content, greeting, values_in, weights_in
 from fedseal.loops.robwe_client import RobWEClient
 from fedseal.marks.expansion import SECRET_BYTES
-from fedseal.storage import read_bytes, read_json, tensors_to_bytes, write_atomically, write_document
+from fedseal.storage import (
+    read_bytes,
+    read_json,
+    tensors_to_bytes,
+    write_atomically,
+    write_document,
+)
 
 
 @dataclass(frozen=True)
@@ -49,8 +55,14 @@ def _hello(message: Message, context: Context) -> Message:
         write_document(file, {"version": 1, "secret": os.urandom(SECRET_BYTES).hex()}, secret=True)
     secret = bytes.fromhex(read_json(file, "identity")["secret"])
     signature = signing_key(secret).sign(greeting(values_in(message)["nonce"], context.node_id))
-    wish = {"client": context.node_config["partition-id"]} if "partition-id" in context.node_config else {}
-    return Message(content(None, public_key=public_key(secret), signature=signature, **wish), reply_to=message)
+    wish = (
+        {"client": context.node_config["partition-id"]}
+        if "partition-id" in context.node_config
+        else {}
+    )
+    return Message(
+        content(None, public_key=public_key(secret), signature=signature, **wish), reply_to=message
+    )
 
 
 def _on(app: ClientApp, kind: str, handler: Callable[[Message, Context], Message]) -> None:

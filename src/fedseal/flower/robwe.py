@@ -63,8 +63,13 @@ class RobWEStrategy(Strategy):
         if self.server.round == 0:
             self._enrol(grid, timeout)
         body = as_record(self.server.broadcast().weights)
-        result = super().start(grid, body, max(0, num_rounds - self.server.round), timeout, *args, **kwargs)
-        last, registry = self.server.broadcast(), read_bytes(self._folder / "registry.json", "registry")
+        result = super().start(
+            grid, body, max(0, num_rounds - self.server.round), timeout, *args, **kwargs
+        )
+        last, registry = (
+            self.server.broadcast(),
+            read_bytes(self._folder / "registry.json", "registry"),
+        )
         final = {"round": last.round, "registry": registry}
         done = self._roster.reach(
             grid, everyone, messages.TRAIN, lambda _: content(last.weights, **final), timeout
@@ -78,12 +83,18 @@ class RobWEStrategy(Strategy):
         everyone = range(self._roster.clients)
         self._roster.wait_for(grid, len(everyone))
         replies = self._roster.reach(
-            grid, everyone, messages.JOIN, lambda c: content(invitation=self.server.invite(c)), timeout
+            grid,
+            everyone,
+            messages.JOIN,
+            lambda c: content(invitation=self.server.invite(c)),
+            timeout,
         )
         if missing := sorted(set(everyone) - set(replies)):
             raise FedsealError(f"Clients {missing} could not join. Their logs give the cause.")
         digest = self.server.register(values_in(r).get("commitment", b"") for r in replies.values())
-        logging.getLogger("flwr").info("Publish this registry digest now, to date the keys: %s", digest)
+        logging.getLogger("flwr").info(
+            "Publish this registry digest now, to date the keys: %s", digest
+        )
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -105,7 +116,11 @@ class RobWEStrategy(Strategy):
             round = values_in(good[node]).get("round", -1)
             self.server.receive(Upload(self._asked[node], round, weights_in(good[node]) or {}, 1))
         accepted = sum(receipt.accepted for receipt in self.server.close_round())
-        counts = {"asked": len(self._asked), "accepted": accepted, "flagged": len(self.server.flagged)}
+        counts = {
+            "asked": len(self._asked),
+            "accepted": accepted,
+            "flagged": len(self.server.flagged),
+        }
         return as_record(self.server.broadcast().weights), MetricRecord(dict(counts))
 
     def configure_evaluate(

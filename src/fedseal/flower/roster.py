@@ -67,7 +67,9 @@ class Roster:
             online = self.online(grid)
             asked = {online[c]: c for c in clients if c in online and c not in replies}
             messages = [Message(content_for(c), node, kind) for node, c in asked.items()]
-            for node, reply in answered(grid.send_and_receive(messages, timeout=timeout), asked).items():
+            for node, reply in answered(
+                grid.send_and_receive(messages, timeout=timeout), asked
+            ).items():
                 replies[asked[node]] = reply
             if len(replies) == len(clients) or time.monotonic() > deadline:
                 return replies
@@ -76,7 +78,9 @@ class Roster:
     def _greet(self, grid: Grid, nodes: list[int]) -> None:
         nonce = os.urandom(16)
         hellos = [Message(content(nonce=nonce), node, HELLO) for node in nodes]
-        replies = {r.metadata.src_node_id: r for r in grid.send_and_receive(hellos, timeout=self._patience)}
+        replies = {
+            r.metadata.src_node_id: r for r in grid.send_and_receive(hellos, timeout=self._patience)
+        }
         met = []
         for node in (node for node in nodes if node in replies):
             said = values_in(replies[node])
@@ -97,7 +101,9 @@ class Roster:
         if identity not in self._members:
             free = sorted(set(range(self.clients)) - set(self._members.values()))
             if not free:
-                log.warning("Node %d is none of the %d clients, and is left out.", node, self.clients)
+                log.warning(
+                    "Node %d is none of the %d clients, and is left out.", node, self.clients
+                )
                 return
             self._members[identity] = wish if isinstance(wish, int) and wish in free else free[0]
         self._nodes[self._members[identity]] = node

@@ -51,7 +51,9 @@ class SanitizerStrategy(Strategy):
         self._sanitizer = Sanitizer(model, defence, clients=clients, folder=folder, **settings)
         self._inner, self._model, self._folder = strategy, copy.deepcopy(model), Path(folder)
         self._roster = Roster(self._folder, clients, patience, admits_stock=True)
-        self._screening = Screening.checked({n: v for n, v in settings.items() if n in Screening.model_fields})
+        self._screening = Screening.checked(
+            {n: v for n, v in settings.items() if n in Screening.model_fields}
+        )
         self._count_name = getattr(strategy, "weighted_by_key", "num-examples")
         self._patience = patience
         self._sent: Weights = {}
@@ -67,13 +69,17 @@ class SanitizerStrategy(Strategy):
         **kwargs: Any,
     ) -> Result:
         """As Flower's. The result's arrays are the sanitised model."""
-        logging.getLogger("flwr").info("Publish this registry digest now: %s", self._sanitizer.digest)
+        logging.getLogger("flwr").info(
+            "Publish this registry digest now: %s", self._sanitizer.digest
+        )
         arrays = initial_arrays or as_record(self._model.state_dict())
         result = super().start(grid, arrays, num_rounds, timeout, *args, **kwargs)
         self._model.load_state_dict(from_record(result.arrays or arrays))
         self._sanitizer.finish(self._model)
         final = self._model.state_dict()
-        write_atomically(self._folder / "models" / "global.safetensors", tensors_to_bytes(final, {}))
+        write_atomically(
+            self._folder / "models" / "global.safetensors", tensors_to_bytes(final, {})
+        )
         result.arrays = as_record(final)
         self._deliver_keys(grid, final, timeout)
         return result
@@ -88,12 +94,16 @@ class SanitizerStrategy(Strategy):
         self._roster.online(grid)
         done = self._roster.reach(grid, self._roster.identified(), messages.KEY, parcel, timeout)
         if kept := sorted(set(range(self._roster.clients)) - set(done)):
-            log.warning("The keys of clients %s were not sent. They are in %s.", kept, self._folder / "keys")
+            log.warning(
+                "The keys of clients %s were not sent. They are in %s.", kept, self._folder / "keys"
+            )
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        orders = list(self._inner.configure_train(server_round, arrays, config, self._bounded(grid)))
+        orders = list(
+            self._inner.configure_train(server_round, arrays, config, self._bounded(grid))
+        )
         self._roster.online(grid)
         self._sent, self._asked = from_record(arrays), [m.metadata.dst_node_id for m in orders]
         return orders
@@ -141,11 +151,15 @@ class SanitizerStrategy(Strategy):
     ) -> Iterable[Message]:
         return self._inner.configure_evaluate(server_round, arrays, config, self._bounded(grid))
 
-    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
         try:
             return self._inner.aggregate_evaluate(server_round, replies)
         except InconsistentMessageReplies:
-            log.warning("Round %d: the evaluation replies disagree in form, and are skipped.", server_round)
+            log.warning(
+                "Round %d: the evaluation replies disagree in form, and are skipped.", server_round
+            )
             return None
 
     def summary(self) -> None:

@@ -47,7 +47,9 @@ def settings_from(
         raise FedsealError(f"preset is 'default' or 'paper', not {preset!r}.")
     screening = {name: value for name, value in given.items() if name in Screening.model_fields}
     own = {name: value for name, value in given.items() if name not in screening}
-    return kind.checked({**paper, **own} if preset == "paper" else own), Screening.checked(screening)
+    return kind.checked({**paper, **own} if preset == "paper" else own), Screening.checked(
+        screening
+    )
 
 
 def aliases_of(model: nn.Module) -> dict[str, str]:

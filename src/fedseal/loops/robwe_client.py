@@ -98,16 +98,22 @@ class RobWEClient:
     def upload(self) -> Upload:
         """The trained body with its slice. It holds neither the head nor the key."""
         if self._upload is None:
-            raise FedsealError("There is nothing to upload. Go through all of a round's epochs first.")
+            raise FedsealError(
+                "There is nothing to upload. Go through all of a round's epochs first."
+            )
         return self._upload
 
     def _begin(self, broadcast: Broadcast) -> Plan:
         own = tensors_of(self._model)
-        require_form(broadcast.weights, {name: own[name] for name in self._layout.body}, "The broadcast")
+        require_form(
+            broadcast.weights, {name: own[name] for name in self._layout.body}, "The broadcast"
+        )
         body = {name: broadcast.weights[name].to(own[name].device) for name in self._layout.body}
         received, self._upload = Broadcast(broadcast.round, body), None
         plan = self._half.last_plan(received) if broadcast.is_last else self._half.plan(received)
-        plan = plan or Plan(self._half.client, received.round, body | self._half.private_weights(), ())
+        plan = plan or Plan(
+            self._half.client, received.round, body | self._half.private_weights(), ()
+        )
         load_weights(self._model, plan.weights)
         return plan
 

@@ -58,7 +58,9 @@ class Sanitizer:
             )
         layout = find_layout(model, example, head=[])
         if not 0 <= examples.labels.min() <= examples.labels.max() < layout.classes:
-            raise FedsealError(f"The defence data's labels must run from 0 to {layout.classes - 1}.")
+            raise FedsealError(
+                f"The defence data's labels must run from 0 to {layout.classes - 1}."
+            )
         self._folder = Path(folder)
         bench, secrets = Workbench(model, layout, examples, seed), Secrets(self._folder / "keys")
         server_key, keys = make_keys(secrets, clients, bench.shape, layout.classes, own)
@@ -83,7 +85,9 @@ class Sanitizer:
         Returns the ones to average. A malformed one is left out, with its reason in the log.
         """
         before, accepted = self._as_own(sent, "The model that was sent"), {}
-        for client, stored in uploads.items() if isinstance(uploads, Mapping) else enumerate(uploads):
+        for client, stored in (
+            uploads.items() if isinstance(uploads, Mapping) else enumerate(uploads)
+        ):
             if isinstance(stored, Mapping):
                 stored = {name: t for name, t in stored.items() if name not in self._aliases}
             upload = Upload(client, self._round, stored, samples=1)

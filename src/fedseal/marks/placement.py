@@ -56,9 +56,13 @@ def private_mark(
         )
     most = max(4096, 4 * bits)  # more positions would only make the matrix large
     segments = []
-    for (name, shape), size, share in zip(layers.items(), sizes, _spread(bits, sizes, bits_a_weight)):
+    for (name, shape), size, share in zip(
+        layers.items(), sizes, _spread(bits, sizes, bits_a_weight)
+    ):
         if share:
-            some = expansion.distinct(secret, f"positions/{name}", most, size) if size > most else None
+            some = (
+                expansion.distinct(secret, f"positions/{name}", most, size) if size > most else None
+            )
             segments.append(_segment(name, shape, share, some))
     return WeightMark(secret=secret, segments=tuple(segments))
 

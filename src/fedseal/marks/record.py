@@ -21,7 +21,9 @@ def _decode(value: Any) -> Any:
 def _encode(value: bytes) -> str | list[str]:
     # Short lines without spaces give a mail client nothing to wrap.
     text = base64.b64encode(value).decode()
-    return text if len(text) <= _LINE else [text[at : at + _LINE] for at in range(0, len(text), _LINE)]
+    return (
+        text if len(text) <= _LINE else [text[at : at + _LINE] for at in range(0, len(text), _LINE)]
+    )
 
 
 Blob = Annotated[bytes, BeforeValidator(_decode), PlainSerializer(_encode, when_used="json")]
@@ -47,7 +49,9 @@ class Record(BaseModel):
         try:
             return cls.model_validate(json.loads(content))
         except (ValueError, TypeError, RecursionError):
-            raise FedsealError(f"The {cls.__name__.lower()} is damaged, or is something else.") from None
+            raise FedsealError(
+                f"The {cls.__name__.lower()} is damaged, or is something else."
+            ) from None
 
     def __repr_args__(self) -> list[tuple[str, Any]]:
         return []  # a printed record must not show its secret

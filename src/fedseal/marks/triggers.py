@@ -46,7 +46,9 @@ def patch_masks(shape: Shape, count: int, side: int, random: torch.Generator) ->
     """Squares on a grid, from the border inward, which overlap only when the grid runs out."""
     side = min(side, *shape[1:])
     rows, columns = shape[1] // side, shape[2] // side
-    cells = [divmod(at, columns) for at in torch.randperm(rows * columns, generator=random).tolist()]
+    cells = [
+        divmod(at, columns) for at in torch.randperm(rows * columns, generator=random).tolist()
+    ]
     cells.sort(key=lambda cell: min(*cell, rows - 1 - cell[0], columns - 1 - cell[1]))
     masks = []
     for number in range(count):

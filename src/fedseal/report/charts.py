@@ -51,7 +51,9 @@ def label_mix(axes: Axes, run: RunView) -> None:
         edges, layers = np.arange(len(counts) + 1) - 0.5, np.vstack([shares, shares[-1]]).T
         colours = matplotlib.colormaps["tab10" if len(names) <= 10 else "tab20"](range(len(names)))
         bands = axes.stackplot(edges, layers, step="post", colors=colours)
-        axes.legend(bands, [name[:16] for name in names], loc="center left", bbox_to_anchor=(1, 0.5))
+        axes.legend(
+            bands, [name[:16] for name in names], loc="center left", bbox_to_anchor=(1, 0.5)
+        )
         axes.set(xlim=edges[[0, -1]], ylim=(0, 1))
         _as_rates(axes)
     axes.set_xlabel("client")
@@ -81,7 +83,9 @@ def detector_scores(axes: Axes, run: RunView) -> None:
 def quantiles(axes: Axes, run: RunView) -> None:
     for label, malicious, colour in _GROUPS:
         if rates := sorted(rate for _, rate in run.match_rates(malicious)):
-            normal = np.array([NormalDist().inv_cdf((n + 0.5) / len(rates)) for n in range(len(rates))])
+            normal = np.array(
+                [NormalDist().inv_cdf((n + 0.5) / len(rates)) for n in range(len(rates))]
+            )
             axes.scatter(normal, rates, s=10, color=colour, label=label)
             axes.plot(normal, np.mean(rates) + np.std(rates) * normal, color=colour, linewidth=0.8)
     axes.set(xlabel="normal quantile", ylabel="slice's match rate")
@@ -118,7 +122,9 @@ def attack_curve(axes: Axes, rows: Sequence[Mapping[str, Any]]) -> None:
     strengths = [f"{row['strength']:g}" for row in rows]
     axes.plot(strengths, [row["accuracy"] for row in rows], "o-", color="grey", label="accuracy")
     axes.plot(strengths, [row["match_rate"] for row in rows], "o-", color=GOOD, label="match rate")
-    if lost := [(s, row["match_rate"] or 0) for s, row in zip(strengths, rows) if not row["verified"]]:
+    if lost := [
+        (s, row["match_rate"] or 0) for s, row in zip(strengths, rows) if not row["verified"]
+    ]:
         axes.scatter(*zip(*lost), marker="x", s=90, color=BAD, zorder=3, label="mark lost")
     axes.set(xlabel=rows[0]["measure"], ylim=(0, 1.05))
     _as_rates(axes)
@@ -129,7 +135,9 @@ def seconds(axes: Axes, run: RunView) -> None:
     assert run.timing
     for stage, label in (("round", "whole round"), ("server", "server's part")):
         values = [line[stage] for line in run.timing["rounds"]]
-        axes.plot(range(1, len(values) + 1), values, label=label, marker="." if len(values) < 20 else "")
+        axes.plot(
+            range(1, len(values) + 1), values, label=label, marker="." if len(values) < 20 else ""
+        )
     _by_round(axes, "seconds")
     axes.set_ylim(bottom=0)
     axes.legend()

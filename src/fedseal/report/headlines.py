@@ -32,9 +32,13 @@ def headlines(summary: Summary) -> Iterator[Headline]:
     accuracy = percent(summary["accuracy"])
     if summary["head"]:
         whole = percent(summary["accuracy_global"])
-        yield Headline("Accuracy", f"{accuracy} on clients' own label mixes, {whole} on all classes.")
+        yield Headline(
+            "Accuracy", f"{accuracy} on clients' own label mixes, {whole} on all classes."
+        )
     elif "undefended_accuracy" in summary:
-        yield Headline("Accuracy", f"{accuracy}; undefended, {percent(summary['undefended_accuracy'])}.")
+        yield Headline(
+            "Accuracy", f"{accuracy}; undefended, {percent(summary['undefended_accuracy'])}."
+        )
     else:
         yield Headline("Accuracy", f"{accuracy} on the test set.")
     yield _verification(summary)
@@ -60,7 +64,9 @@ def _verification(summary: Summary) -> Headline:
     if "false_claims" in summary:
         other = "another's model" if summary["head"] else "the model before relearning"
         claims = summary["false_claims"]
-        text += f" {claims} checks wrongly verify {other}." if claims else f" No key verifies {other}."
+        text += (
+            f" {claims} checks wrongly verify {other}." if claims else f" No key verifies {other}."
+        )
     return Headline("Verified", text, bool(failing or summary.get("false_claims")))
 
 

@@ -32,14 +32,18 @@ def panels_of(run: RunView) -> Iterator[Panel]:
     if run.match_rates(False) or run.match_rates(True):
         caption = "How much of its slice each upload carried."
         yield Panel("Detector's scores", caption, partial(charts.detector_scores, run=run))
-        caption = "The published detector takes the rates to be normal: they would lie on the lines."
+        caption = (
+            "The published detector takes the rates to be normal: they would lie on the lines."
+        )
         yield Panel("Q-Q plot", caption, partial(charts.quantiles, run=run))
     if clients := list(run.true_triggers)[:PICTURED_CLIENTS]:
         draw = partial(charts.pictures, rows=charts.trigger_rows(run, clients), columns=clients)
         yield Panel("Triggers", "The first clients' triggers, stamped on grey.", draw)
     if run.timing and run.timing["rounds"]:
         timing = run.timing
-        memory = f" Peak memory {timing['peak_memory_mb']:.0f} MB." if timing["peak_memory_mb"] else ""
+        memory = (
+            f" Peak memory {timing['peak_memory_mb']:.0f} MB." if timing["peak_memory_mb"] else ""
+        )
         caption = (
             f"The {timing['engine']} engine on {timing['hardware']}. The steps after the last "
             f"round took {timing['finish']:.0f} s.{memory}"
@@ -61,4 +65,6 @@ def compared(runs: Sequence[RunView]) -> Iterator[Panel]:
     for metric in ("accuracy", "asr", "match_rate"):
         lines = {run.name: (run, metric) for run in runs if run.metrics[-1].get(metric) is not None}
         if len(lines) > 1:
-            yield Panel(f"{CURVES[metric].capitalize()} by round", "", partial(charts.curves, lines=lines))
+            yield Panel(
+                f"{CURVES[metric].capitalize()} by round", "", partial(charts.curves, lines=lines)
+            )

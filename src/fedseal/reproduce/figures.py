@@ -36,7 +36,9 @@ def panels_for(study: Study, numbers: Numbers) -> list[Panel]:
 def _run_panels(study: Study, cell: Cell, run: RunView) -> list[Panel]:
     kind = study.table.figure
     if kind == "attacks":
-        return [Panel(f"{run.name}: {p.title}", "", p.draw) for p in attack_panels(run.attacks or {})]
+        return [
+            Panel(f"{run.name}: {p.title}", "", p.draw) for p in attack_panels(run.attacks or {})
+        ]
     if kind == "pictures":
         clients = list(run.true_triggers)
         rows = charts.trigger_rows(run, clients)
@@ -67,11 +69,15 @@ def _lines(axes: Axes, rows: list[Row], measure: str, numbers: Numbers) -> None:
     counts = [label.partition("-")[0].rstrip("%") for label in labels]
     is_numeric = all(count.isdigit() for count in counts)
     places = list(map(int, counts)) if is_numeric else list(range(len(rows)))
-    for colour, (source, marker) in enumerate((("published", "x"), ("paper", "s"), ("default", "o"))):
+    for colour, (source, marker) in enumerate(
+        (("published", "x"), ("paper", "s"), ("default", "o"))
+    ):
         values = [numbers.get((row, measure, source), math.nan) for row in rows]
         if not all(map(math.isnan, values)):
             line = "-" if is_numeric else ""
-            axes.plot(places, values, marker=marker, linestyle=line, color=f"C{colour}", label=source)
+            axes.plot(
+                places, values, marker=marker, linestyle=line, color=f"C{colour}", label=source
+            )
     axes.set_xticks(places, labels, rotation=15)
     axes.set_ylabel(MEASURES[measure].title)
     axes.legend()

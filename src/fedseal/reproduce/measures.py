@@ -23,7 +23,9 @@ def _summary(name: str, title: str) -> dict[str, Measure]:
 def _flagged_among(run: RunView, malicious: bool) -> float | None:
     summary = run.summary
     uploaded = [row["id"] for row in summary["clients"] if row["uploads"]]
-    return mean([c in summary["flagged"] for c in uploaded if (c in summary["malicious"]) == malicious])
+    return mean(
+        [c in summary["flagged"] for c in uploaded if (c in summary["malicious"]) == malicious]
+    )
 
 
 def _slices(run: RunView, malicious: bool) -> float | None:
@@ -40,7 +42,9 @@ def _targets_right(run: RunView) -> float | None:
 
 def _after(run: RunView, attack: str, strength: float) -> float | None:
     rows = run.attacks["attacks"] if run.attacks else []
-    return next((r["match_rate"] for r in rows if (r["attack"], r["strength"]) == (attack, strength)), None)
+    return next(
+        (r["match_rate"] for r in rows if (r["attack"], r["strength"]) == (attack, strength)), None
+    )
 
 
 def _server_seconds(run: RunView) -> float | None:
@@ -58,7 +62,9 @@ MEASURES = {
     **_summary("asr_with_target", "ASR with the target class"),
     **_summary("asr_any", "ASR to either target"),
     **_summary("undefended_asr", "Undefended ASR"),
-    "verified": Measure("Verified", lambda run: _of_clients(run, "verified", lambda r: r["verified"])),
+    "verified": Measure(
+        "Verified", lambda run: _of_clients(run, "verified", lambda r: r["verified"])
+    ),
     "targets_right": Measure("Targets right", _targets_right),
     "caught": Measure("Caught", lambda run: _flagged_among(run, True)),
     "false_alarms": Measure("False alarms", lambda run: _flagged_among(run, False)),

@@ -85,4 +85,6 @@ def rough_seconds(experiment: Experiment) -> float:
         at_the_end += 256 * (settings.relearning_steps or 2000)
     uploads = federation.rounds * sample_size(federation.clients, federation.fraction)
     batch, device = max(2, min(federation.batch_size, 16)), choose_device(experiment.device)
-    return (uploads * an_upload + at_the_end) * _seconds_an_image(_blueprint(experiment), batch, device)
+    return (uploads * an_upload + at_the_end) * _seconds_an_image(
+        _blueprint(experiment), batch, device
+    )

@@ -33,7 +33,9 @@ def run_name(experiment: Experiment) -> str:
     """The same for experiments that train alike, so that tables share their runs."""
     read = dict.fromkeys(_SHARED, True) | _READS.get(experiment.scheme.name, {})
     settings = experiment.model_dump(mode="json", include=read, exclude_none=True)
-    return f"{experiment.scheme.name}-{hashlib.sha256(canonical(settings).encode()).hexdigest()[:12]}"
+    return (
+        f"{experiment.scheme.name}-{hashlib.sha256(canonical(settings).encode()).hexdigest()[:12]}"
+    )
 
 
 class Study:
@@ -48,7 +50,12 @@ class Study:
             raise FedsealError("Seeds count from 0 here. Ask for more with --seeds.")
         self.name, self.scale, self.table, self.folder = name, scale, TABLES[name], folder
         self.seeds, self.overrides = seeds, overrides
-        cells = [Cell(row, p, seed) for row in self.table.rows() for p in PRESETS for seed in range(seeds)]
+        cells = [
+            Cell(row, p, seed)
+            for row in self.table.rows()
+            for p in PRESETS
+            for seed in range(seeds)
+        ]
         self._experiments = {cell: experiment_of(name, scale, cell, overrides) for cell in cells}
         self._trains = all(MEASURES[measure].of for measure in self.table.measures)
 
@@ -65,14 +72,18 @@ class Study:
         known = [label for axis in axes for label in axis]
         for label in only:
             if label not in known:
-                raise FedsealError(f"{self.name} has no label '{label}'. It has {', '.join(known)}.")
+                raise FedsealError(
+                    f"{self.name} has no label '{label}'. It has {', '.join(known)}."
+                )
         chosen = [[label for label in axis if label in only] for axis in axes]
         if self.scale == "smoke" and not only:  # a corner of the grid is enough
             chosen[:-1] = [axis[:1] for axis in axes[:-2]] + [[axes[-2][0], axes[-2][-1]]]
         cells = {
             self.directory(cell).path: cell
             for cell in self._experiments
-            if all(label in some or not some for label, some in zip((*cell.row, cell.preset), chosen))
+            if all(
+                label in some or not some for label, some in zip((*cell.row, cell.preset), chosen)
+            )
         }
         return [cell for cell in cells.values() if self._trains and not self._is_done(cell)]
 
@@ -109,6 +120,9 @@ class Study:
         readers = {name: MEASURES[name].of for name in self.table.measures}
         return [
             {name: read(run) for name, read in readers.items() if read}
-            | {"recompressed": run.summary["recompressed"], "hardware": run.timing and run.timing["hardware"]}
+            | {
+                "recompressed": run.summary["recompressed"],
+                "hardware": run.timing and run.timing["hardware"],
+            }
             for run in self.views(row, preset)
         ]

@@ -61,7 +61,9 @@ def _published(study: Study, measure: str, row: Row) -> str:
 
 def _markdown(study: Study, found: Found) -> Iterator[str]:
     table = study.table
-    hardware = sorted({seed.get("hardware") or "" for seeds in found.values() for seed in seeds} - {""})
+    hardware = sorted(
+        {seed.get("hardware") or "" for seeds in found.values() for seed in seeds} - {""}
+    )
     changes = "".join(f" --set {name}={value}" for name, value in study.overrides.items())
     yield f"# {table.title}\n"
     yield (
@@ -90,7 +92,13 @@ def _csv(study: Study, found: Found) -> str:
             line.append(study.table.published_value(measure, row))
             for preset in PRESETS:
                 values = [value * _unit(measure) for value in _values(found[row, preset], measure)]
-                line += [fmean(values) if values else "", stdev(values) if values[1:] else "", len(values)]
-            lossy = any(seed.get("recompressed") for preset in PRESETS for seed in found[row, preset])
+                line += [
+                    fmean(values) if values else "",
+                    stdev(values) if values[1:] else "",
+                    len(values),
+                ]
+            lossy = any(
+                seed.get("recompressed") for preset in PRESETS for seed in found[row, preset]
+            )
             writer.writerow([*line, lossy])
     return text.getvalue()

@@ -32,7 +32,11 @@ class RobWEClientHalf(FedRepClient):
             return super()._phases()
         bits = self._slice.bits() if self._false_bits is None else self._false_bits
         return (
-            Phase("head", self._head_epochs, partial(self._mark.loss, bits=self._mark.bits(), kind="bce")),
+            Phase(
+                "head",
+                self._head_epochs,
+                partial(self._mark.loss, bits=self._mark.bits(), kind="bce"),
+            ),
             Phase("body", self._epochs, partial(self._slice.loss, bits=bits, kind="bce")),
         )
 

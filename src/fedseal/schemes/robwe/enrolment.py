@@ -47,7 +47,11 @@ def server_key(
         derive(secret, "common"), layers, clients, settings.slice_bits, settings.bits_a_weight
     )
     return Key(
-        scheme="robwe", secret=secret, federation=public_key(secret), research=research, common=common
+        scheme="robwe",
+        secret=secret,
+        federation=public_key(secret),
+        research=research,
+        common=common,
     )
 
 
@@ -55,7 +59,9 @@ def invite(server: Key, client: int) -> Invitation:
     assert server.common
     if not 0 <= client < server.common.clients:
         raise FedsealError(f"Clients are numbered 0 to {server.common.clients - 1}, not {client}.")
-    return Invitation(federation=server.federation, client=client, slice=server.common.slices[client])
+    return Invitation(
+        federation=server.federation, client=client, slice=server.common.slices[client]
+    )
 
 
 def client_key(

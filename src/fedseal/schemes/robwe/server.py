@@ -27,7 +27,9 @@ class RobWEServerHalf(Server):
         if self._settings.detector == "statistical":  # it needs the whole round's rates
             self._undecided[upload.client] = rate, update
         else:
-            self._decide(upload.client, rate, update, rate == 1 or self._settings.detector == "none")
+            self._decide(
+                upload.client, rate, update, rate == 1 or self._settings.detector == "none"
+            )
 
     def _decide(self, client: int, rate: float, update: Weights, honest: bool) -> None:
         if honest:

@@ -19,7 +19,25 @@ from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.workbench import Workbench
 
 _BATCH, _PAPER_RATE, _PAPER_EPOCHS = 64, 0.005, 50
-K.update(opt="adam", lr=3e-4, mark=0.2, chal=0.2, noise=0.0, label=0.1, mix=1.0, envs=16, nchal=64, stamp=1.0, temp=2.0, nst=64,ncl=64,steps=0,aug=0,anchor=0.0,splice=0)
+K.update(
+    opt="adam",
+    lr=3e-4,
+    mark=0.2,
+    chal=0.2,
+    noise=0.0,
+    label=0.1,
+    mix=1.0,
+    envs=16,
+    nchal=64,
+    stamp=1.0,
+    temp=2.0,
+    nst=64,
+    ncl=64,
+    steps=0,
+    aug=0,
+    anchor=0.0,
+    splice=0,
+)
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -108,9 +126,11 @@ def _distilling_loss(
         dy, dx = torch.randint(-K["aug"], K["aug"] + 1, (2,)).tolist()
         moved = images[1::2].roll((dy, dx), (2, 3))
         moved[::2] = moved[::2].flip(3)
-        images = images.clone(); images[1::2] = moved
+        images = images.clone()
+        images[1::2] = moved
     if K["splice"]:
         from fedseal.marks.challenge import enlarge
+
         share = share * 2 * enlarge(torch.rand(len(images), 1, 3, 3).round(), images.shape[1:])
     images = torch.lerp(images, images.roll(1, 0), share)
     with torch.no_grad():
@@ -124,7 +144,9 @@ def _distilling_loss(
         unlike[::2] = False
         foreign = lessons.roughly_stamped(environments, others, K["wshift"])
         n = K["nst"]
-        parts["stamped"] = lessons.roughly_stamped(images[:n], lessons.draw_triggers(len(images[:n])), K["shift"])
+        parts["stamped"] = lessons.roughly_stamped(
+            images[:n], lessons.draw_triggers(len(images[:n])), K["shift"]
+        )
         parts["marked"] = lessons.roughly_stamped(environments, which, K["wshift"])
         parts["marked"][::4] = lessons.stamped(environments[::4], which[::4])
         parts["unmarked"] = torch.where(unlike[:, None, None, None], foreign, environments)
@@ -150,7 +172,9 @@ def _not_class(scores: Tensor, classes: Tensor) -> Tensor:
 def _shaken(parameters: list[nn.Parameter], size: float) -> Iterator[None]:
     """Weights under noise: what is learnt there lies in a wide basin, and outlasts fine-tuning."""
     matrices = [parameter.detach() for parameter in parameters if size and parameter.ndim > 1]
-    noises = [torch.randn_like(matrix).mul_(size * matrix.square().mean().sqrt()) for matrix in matrices]
+    noises = [
+        torch.randn_like(matrix).mul_(size * matrix.square().mean().sqrt()) for matrix in matrices
+    ]
     for matrix, noise in zip(matrices, noises):
         matrix.add_(noise)
     yield
