@@ -26,7 +26,7 @@ class Heist:
     more_data: Examples
     accomplices: Sequence[Weights]
     key: Key
-    """The victim's. A thief is assumed to know the kind and size of its mark, but not its secret."""
+    """The victim's. A thief knows the kind and size of its mark, but not its secret."""
 
     def holding(self, weights: Weights) -> nn.Module:
         model = copy.deepcopy(self.model)

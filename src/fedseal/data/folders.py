@@ -1,4 +1,4 @@
-"""Image folders: one folder a class, perhaps under train/ and test/ or under one folder a client."""
+"""Image folders: one folder a class, perhaps under train/ and test/, or under each client's."""
 
 import re
 import unicodedata

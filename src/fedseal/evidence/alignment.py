@@ -149,7 +149,7 @@ class _Alignment:
         return self._suspect.get(name)
 
     def _shrink_seen_downstream(self, order: _Order) -> Tensor | float:
-        """A marked BatchNorm's own ratio to the reference would copy the mark; its reader's cannot."""
+        """A BatchNorm's own ratio to the reference would copy its mark; its reader's cannot."""
         readers = [m for m in self._matches.values() if m.inputs and m.inputs.layer == order.layer]
         if not readers:
             return 1.0

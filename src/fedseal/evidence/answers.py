@@ -35,7 +35,7 @@ def labels_from(output: Any, count: int, classes: int) -> Tensor:
         values = torch.from_numpy(np.array(output, dtype=np.float64)).reshape(count, -1)
     except (TypeError, ValueError, RuntimeError):
         raise CannotCheck(
-            f"The suspect did not answer {count} images with a class number, or a row of scores, each."
+            f"The suspect did not answer {count} images with a class or a row of scores each."
         ) from None
     if values.isnan().any() or not values.isfinite().any(1).all():
         raise CannotCheck("The suspect answered with NaN or infinite values.")

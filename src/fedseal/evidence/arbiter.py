@@ -40,8 +40,9 @@ WHAT WAS CHECKED
 WHAT THE P-VALUE MEANS
 
 The key fixes {verdict.trials} independent answers. A model made without the key gives each with
-a chance of 1 in {classes}. The p-value is the exact binomial chance of {verdict.matches} or more, multiplied
-by the number of readings tried ({verdict.tries}). A claim is upheld at {THRESHOLD:g} or less.
+a chance of 1 in {classes}. The p-value is the exact binomial chance of {verdict.matches} or more,
+multiplied by the number of readings tried ({verdict.tries}).
+A claim is upheld at {THRESHOLD:g} or less.
 
 That holds only for a key made before the suspect was seen. So compare the registry's digest with
 the one that was published before training.

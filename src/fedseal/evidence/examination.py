@@ -81,7 +81,8 @@ class Examination:
         return _counted("private mark", best, len(tallies)) | {"aligned": was_aligned}
 
     def _common(self, common: CommonMark) -> Findings:
-        readings, found = self._readings(common.slices[:1]), []
+        readings = self._readings(common.slices[:1])
+        found: list[Findings] = []
         for weights, was_aligned in readings:
             each = [_tally(mark, weights) for mark in common.slices]
             pooled = Tally(sum(t.matches for t in each), sum(t.trials for t in each), 0.5)

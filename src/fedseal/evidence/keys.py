@@ -24,7 +24,7 @@ class Key(Record):
     format: Literal["fedseal-key"] = "fedseal-key"
     version: Literal[1] = 1
     scheme: str = Field(pattern=r"^[a-z0-9-]{1,40}$")
-    client: int | None = Field(None, ge=0, lt=MAX_CLIENTS)
+    client: int | None = Field(default=None, ge=0, lt=MAX_CLIENTS)
     """Absent in the server's key."""
     research: bool = False
     secret: Bytes32

@@ -35,7 +35,7 @@ def _statement(federation: bytes, client: int | None, key_digest: bytes) -> byte
 class Commitment(Record):
     """A key's hash, signed by its owner. It reveals nothing of the key."""
 
-    client: int | None = Field(None, ge=0, lt=MAX_CLIENTS)
+    client: int | None = Field(default=None, ge=0, lt=MAX_CLIENTS)
     public_key: Bytes32
     key_digest: Bytes32
     signature: Blob

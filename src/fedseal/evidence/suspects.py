@@ -103,7 +103,7 @@ def _call(function: Callable[[Tensor], Any], images: Tensor, classes: int) -> Te
         outputs = [(function(batch), len(batch)) for batch in images.split(BATCH)]
     except Exception as error:  # the user's code may raise anything
         raise CannotCheck(
-            f"The suspect failed on images of shape {tuple(images.shape[1:])} ({first_line(error)})."
+            f"The suspect failed on {tuple(images.shape[1:])} images ({first_line(error)})."
         ) from error
     return torch.cat([labels_from(output, count, classes) for output, count in outputs])
 

@@ -1,4 +1,4 @@
-"""Weights as they are found: wrapped, prefixed, pruned or in low precision. No code in them runs."""
+"""Weights as found: wrapped, prefixed, pruned or in low precision. Loading runs no code."""
 
 import io
 import pickle

@@ -1,4 +1,4 @@
-"""A simulation's measurements. Only this side reads the truth: heads, triggers and who is malicious."""
+"""A simulation's measurements. Only they read the truth: heads, triggers and who is malicious."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -28,7 +28,7 @@ def spaced(count: int, most: int) -> list[int]:
 
 
 def accuracy_on_mix(answers: Tensor, labels: Tensor, mix: Tensor) -> float:
-    """Each class's accuracy, weighted by a client's label counts: it needs no test set of its own."""
+    """Each class's accuracy, weighted by a client's label counts: it needs no own test set."""
     totals = labels.bincount(minlength=len(mix))
     recall = labels[answers == labels].bincount(minlength=len(mix)).double() / totals.clamp(min=1)
     mix = mix * (totals > 0)

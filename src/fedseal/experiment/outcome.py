@@ -34,10 +34,10 @@ def save_results(directory: RunDirectory, world: World, parties: Parties) -> Non
         stored = model.state_dict(keep_vars=True)
         first_name = {id(stored[name]): name for name in layout.head}
         aliases = {name: first_name[id(t)] for name, t in stored.items() if id(t) in first_name}
-        for number, client in enumerate(parties.clients):
-            head = client.private_weights()
+        for client, half in enumerate(parties.clients):
+            head = half.private_weights()
             content = tensors_to_bytes({name: head[first] for name, first in aliases.items()}, {})
-            write_atomically(directory.head(number), content, secret=True)
+            write_atomically(directory.head(client), content, secret=True)
 
 
 def summarise(

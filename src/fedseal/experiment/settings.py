@@ -20,8 +20,8 @@ BACKDOORED = ("sanitizer", "backdoor")
 class Data(Reading):
     source: str = "fashion-mnist"
     partition: str = "dirichlet:0.5"
-    max_per_client: int | None = Field(None, ge=1)
-    max_test: int | None = Field(None, ge=1)
+    max_per_client: int | None = Field(default=None, ge=1)
+    max_test: int | None = Field(default=None, ge=1)
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
 
@@ -44,8 +44,8 @@ class Data(Reading):
 
 class Model(Settings):
     name: str = "cnn"
-    head: tuple[str, ...] | None = Field(None, min_length=1)
-    width: int | None = Field(None, ge=1, le=65536)
+    head: tuple[str, ...] | None = Field(default=None, min_length=1)
+    width: int | None = Field(default=None, ge=1, le=65536)
     pretrained: bool = False
 
     @field_validator("head", mode="before")
@@ -55,11 +55,11 @@ class Model(Settings):
 
 
 class Federation(Optimisation):
-    clients: int = Field(100, ge=1, le=MAX_CLIENTS)
-    fraction: float = Field(0.1, gt=0, le=1)
-    rounds: int = Field(50, ge=1)
-    local_epochs: int = Field(1, ge=1, le=10_000)
-    head_epochs: int = Field(10, ge=1, le=10_000)
+    clients: int = Field(default=100, ge=1, le=MAX_CLIENTS)
+    fraction: float = Field(default=0.1, gt=0, le=1)
+    rounds: int = Field(default=50, ge=1)
+    local_epochs: int = Field(default=1, ge=1, le=10_000)
+    head_epochs: int = Field(default=10, ge=1, le=10_000)
 
 
 class Scheme(Settings):
@@ -69,17 +69,17 @@ class Scheme(Settings):
 
 
 class Adversary(Settings):
-    fraction: float = Field(0.0, ge=0, le=1)
-    tamper: float = Field(0.1, gt=0, le=1)
+    fraction: float = Field(default=0.0, ge=0, le=1)
+    tamper: float = Field(default=0.1, gt=0, le=1)
     collude: bool = False
 
 
 class Triggers(Settings):
     kind: Literal["badnets", "blend", "trojan", "fedipr"] = "badnets"
-    size: int = Field(4, ge=1)
-    poison: float = Field(0.1, gt=0, le=1)
-    conflicts: float = Field(0.0, ge=0, le=1)
-    without: float = Field(0.0, ge=0, le=1)
+    size: int = Field(default=4, ge=1)
+    poison: float = Field(default=0.1, gt=0, le=1)
+    conflicts: float = Field(default=0.0, ge=0, le=1)
+    without: float = Field(default=0.0, ge=0, le=1)
     files: tuple[str, ...] = ()
 
 

@@ -22,9 +22,9 @@ _REMEMBERED = 200_000
 
 
 class Screening(Settings):
-    clip: float | None = Field(None, gt=0)
-    max_update_ratio: float = Field(20.0, gt=0)
-    max_samples_ratio: float = Field(10.0, ge=1)
+    clip: float | None = Field(default=None, gt=0)
+    max_update_ratio: float = Field(default=20.0, gt=0)
+    max_samples_ratio: float = Field(default=10.0, ge=1)
 
 
 def is_statistic(name: str) -> bool:

@@ -23,10 +23,10 @@ _INFERENCE_BATCH = 64
 
 
 class Optimisation(Settings):
-    batch_size: int = Field(10, ge=1)
-    lr: float = Field(0.01, gt=0)
-    momentum: float = Field(0.5, ge=0, lt=1)
-    weight_decay: float = Field(0.0, ge=0)
+    batch_size: int = Field(default=10, ge=1)
+    lr: float = Field(default=0.01, gt=0)
+    momentum: float = Field(default=0.5, ge=0, lt=1)
+    weight_decay: float = Field(default=0.0, ge=0)
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ def robwe_client_app(site_of: Callable[[Context], Site]) -> ClientApp:
 
 
 def add_key_delivery(app: ClientApp) -> ClientApp:
-    """Lets a stock ClientApp keep its identity, and receive its Sanitizer key and the final model."""
+    """Lets a stock ClientApp keep its identity, and receive its Sanitizer key and the model."""
 
     def receive(message: Message, context: Context) -> Message:
         said, folder = values_in(message), _folder(context)

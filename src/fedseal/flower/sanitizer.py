@@ -134,7 +134,7 @@ class SanitizerStrategy(Strategy):
     def _make_alike(self, replies: list[Message], uploads: list[Weights]) -> None:
         """Flower's strategies give up the whole round over one reply that differs from the rest."""
         counts = [self._count_in(reply) for reply in replies]
-        metrics = [dict(*reply.content.metric_records.values()) for reply in replies]
+        metrics = [dict(next(iter(r.content.metric_records.values()))) for r in replies]
         shared = {
             name
             for name, value in (metrics[0].items() if metrics else ())
@@ -143,7 +143,7 @@ class SanitizerStrategy(Strategy):
         for reply, weights, count, own in zip(replies, uploads, counts, metrics):
             own = {name: value for name, value in own.items() if name in shared}
             own[self._count_name] = capped(count, counts, self._screening)
-            records = {"arrays": as_record(weights), "metrics": MetricRecord(own)}
+            records: dict[str, Any] = {"arrays": as_record(weights), "metrics": MetricRecord(own)}
             reply.content = RecordDict({**reply.content.config_records, **records})
 
     def configure_evaluate(
@@ -185,6 +185,7 @@ class _ImpatientGrid:
     def get_node_ids(self) -> Iterable[int]:
         if time.monotonic() > self._deadline:
             raise FedsealError(
-                f"Too few nodes connected within {self._patience:g} s. Start more, or raise the patience."
+                f"Too few nodes connected within {self._patience:g} s. "
+                "Start more, or raise the patience."
             )
         return self._grid.get_node_ids()

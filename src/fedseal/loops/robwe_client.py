@@ -89,7 +89,7 @@ class RobWEClient:
         return torch.zeros((), device=device_of(self._model))
 
     def train(self, broadcast: Broadcast, dataset: Any, *, seed: int = 0, **sgd: Any) -> None:
-        """In place of `epochs`, the built-in loop: SGD with batch_size, lr, momentum, weight_decay."""
+        """In place of `epochs`, plain SGD with `batch_size`, `lr`, `momentum`, `weight_decay`."""
         recipe = Recipe(self._layout, self._example, Optimisation.checked(sgd), seed)
         job = Job(self._begin(broadcast), from_dataset(dataset))
         load_weights(self._model, Trainer(copy.deepcopy(self._model), recipe).train(job))

@@ -93,7 +93,7 @@ def import_named(name: str) -> Any:
 
 
 class Normalisation(Settings):
-    """A mean and a deviation for each channel. It is a hook, so the model's weights stay its own."""
+    """A mean and a deviation for each channel. It is a hook, so the weights stay as they are."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]

@@ -1,4 +1,4 @@
-"""Convolutions run about twice as fast on channels-last tensors. This finds if a model allows it."""
+"""Convolutions run about twice as fast on channels-last tensors. Not every model allows it."""
 
 import copy
 from collections.abc import Callable

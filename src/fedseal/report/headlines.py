@@ -48,7 +48,8 @@ def headlines(summary: Summary) -> Iterator[Headline]:
         yield _backdoors(summary)
     if "triggers_found" in summary:
         lacking = [row["id"] for row in summary["clients"] if not row["trigger_found"]]
-        text = f"Found in {summary['triggers_found']} clients, {summary['targets_right']} with the right target."
+        text = "Found in {triggers_found} clients, {targets_right} with the right target."
+        text = text.format_map(summary)
         yield Headline("Triggers", text + (f" None in {_clients(lacking)}." if lacking else ""))
     if summary["research_keys"]:
         yield Headline("Keys", "Derived from the seed, for research: they prove nothing.")

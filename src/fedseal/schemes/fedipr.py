@@ -9,13 +9,13 @@ from fedseal.evidence.keys import Key
 from fedseal.federation.records import Phase
 from fedseal.marks.expansion import derive
 from fedseal.marks.placement import private_mark
-from fedseal.models.layout import Layout
+from fedseal.models.layout import Layout, Shapes
 from fedseal.schemes.plain import FedAvgClient
 
 
 def client_key(secret: bytes, client: int, server: Key, layout: Layout, bits: int | None) -> Key:
     weights = {name: shape for name, shape in layout.trained.items() if not name.endswith("bias")}
-    scales = {name: shape for name, shape in weights.items() if len(shape) == 1}
+    scales: Shapes = {name: shape for name, shape in weights.items() if len(shape) == 1}
     # A model without normalisation is marked in its last layer.
     layers = scales or dict([weights.popitem()])
     return Key(

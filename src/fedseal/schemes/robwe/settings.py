@@ -11,13 +11,13 @@ PAPER = {"embedding": "loss", "detector": "statistical", "restore": False, "refi
 
 
 class RobWESettings(Settings):
-    bits: int | None = Field(None, ge=MIN_BITS, le=MAX_BITS)
-    slice_bits: int | None = Field(None, ge=1, le=MAX_BITS)
+    bits: int | None = Field(default=None, ge=MIN_BITS, le=MAX_BITS)
+    slice_bits: int | None = Field(default=None, ge=1, le=MAX_BITS)
     layers: tuple[str, ...] | None = None
     slice_layers: tuple[str, ...] | None = None
     embedding: Literal["projection", "loss"] = "projection"
     detector: Literal["exact", "statistical", "none"] = "exact"
-    beta: int = Field(7, ge=1)
+    beta: int = Field(default=7, ge=1)
     restore: bool = True
     refit: Literal["all", "unsampled"] = "all"
 

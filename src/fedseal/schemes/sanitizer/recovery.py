@@ -43,7 +43,7 @@ class Search:
 
 
 def stamp_each(free: Tensor, images: Tensor) -> Tensor:
-    """Every candidate on every image, as (..., candidate × image, channel, row, column)."""
+    """Every candidate on every image, as (..., candidate and image, channel, row, column)."""
     values = free.sigmoid().unsqueeze(-4)
     mask, pattern = values[..., :1, :, :], values[..., 1:, :, :]
     return torch.addcmul(mask * pattern, 1 - mask, images).flatten(-5, -4)

@@ -22,25 +22,25 @@ PAPER = {
 
 
 class SanitizerSettings(Settings):
-    defence: float = Field(0.05, gt=0, lt=1)
+    defence: float = Field(default=0.05, gt=0, lt=1)
     when: Literal["rounds", "end"] = "rounds"
     ranking: Literal["drift", "uwc"] = "drift"
-    subnet: float = Field(0.2, gt=0, le=1)
-    least_width: int = Field(16, ge=1)
+    subnet: float = Field(default=0.2, gt=0, le=1)
+    least_width: int = Field(default=16, ge=1)
     fold_means: bool = True
     widen: bool = True
     spread: bool = True
-    recovery_steps: int = Field(10, ge=1)
-    recovery_epochs: float | None = Field(None, gt=0)
-    recovery_batch: int = Field(32, ge=1)
+    recovery_steps: int = Field(default=10, ge=1)
+    recovery_epochs: float | None = Field(default=None, gt=0)
+    recovery_batch: int = Field(default=32, ge=1)
     drop_classes: bool = True
-    memory_mb: int = Field(512, ge=1)
+    memory_mb: int = Field(default=512, ge=1)
     target: Literal["gain", "outlier"] = "gain"
     prune: bool = False
     unlearn_uploads: bool = False
     relearning: Literal["distil", "paper"] = "distil"
-    relearning_steps: int | None = Field(None, ge=1)
-    challenge: int = Field(64, ge=20, le=MAX_IMAGES)
+    relearning_steps: int | None = Field(default=None, ge=1)
+    challenge: int = Field(default=64, ge=20, le=MAX_IMAGES)
 
     @property
     def alters_uploads(self) -> bool:
