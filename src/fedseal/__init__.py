@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fedseal.data.sources import sample_data as sample_data
     from fedseal.errors import CannotCheck as CannotCheck
     from fedseal.errors import FedsealError as FedsealError
     from fedseal.evidence.verdict import Verdict as Verdict
@@ -32,6 +33,7 @@ _HOMES = {
     "check_model": "loops.checks",
     "export": "experiment.directory",
     "run": "experiment.runner",
+    "sample_data": "data.sources",
     "trace": "evidence.verification",
     "verify": "evidence.verification",
 }

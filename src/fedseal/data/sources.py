@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from fedseal.data.arrays import Reading, corpus_from_arrays, number_classes
 from fedseal.data.examples import Corpus, Examples, from_dataset
@@ -39,6 +40,13 @@ def load(source: str, reading: Reading, by_client: bool = False, device: str = "
         return corpus_from_arrays(arrays, reading, device)
     corpus = read_image_folder(path, reading.size, by_client, device)
     return replace(corpus, recompressed=False) if source == "tiny-imagenet" else corpus
+
+
+def sample_data(*, test: bool = False) -> TensorDataset:
+    """The embedded sample of Fashion-MNIST, as (1x28x28 image in [0, 1], class) pairs."""
+    corpus = load("sample", Reading())
+    part = corpus.test if test else corpus.train
+    return TensorDataset(part.inputs(), part.labels)
 
 
 def locate(source: str) -> Path:
