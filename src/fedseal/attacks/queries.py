@@ -1,16 +1,23 @@
 """Altering each query before the model sees it."""
 
+import io
+
 import torch
+from PIL import Image
 from torch import Tensor
 
 from fedseal.attacks.heist import Attack, Heist, Loot
+from fedseal.data.folders import pixels
 
 
 def recompress(heist: Heist, quality: float) -> Loot:
-    from torchvision.transforms.v2.functional import jpeg
+    def through_jpeg(image: Tensor) -> Tensor:
+        file, rows = io.BytesIO(), (255 * image).round().byte().permute(1, 2, 0).squeeze(2)
+        Image.fromarray(rows.numpy()).save(file, "JPEG", quality=int(quality))
+        return pixels(Image.open(file), image.shape) / 255
 
     def gate(images: Tensor) -> Tensor:
-        return jpeg((255 * images).round().byte().cpu(), int(quality)).to(images.device) / 255
+        return torch.stack([through_jpeg(image) for image in images.cpu()]).to(images.device)
 
     return Loot(heist.model, gate)
 

@@ -30,7 +30,7 @@ def labels_from(output: Any, count: int, classes: int) -> Tensor:
     if isinstance(output, Tensor | tuple | dict):
         output = logits(output)
     if isinstance(output, Tensor):
-        output = output.detach().float().cpu()
+        output = output.detach().double().cpu().numpy()
     try:
         values = torch.from_numpy(np.array(output, dtype=np.float64)).reshape(count, -1)
     except (TypeError, ValueError, RuntimeError):

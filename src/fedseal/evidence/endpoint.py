@@ -42,6 +42,7 @@ class Endpoint:
         token = os.environ.get(TOKEN_VARIABLE, "").strip()
         if not (token.isascii() and token.isprintable()):
             raise CannotCheck(f"{TOKEN_VARIABLE} holds characters that no header can carry.")
+        self._trust = self._httpx.create_ssl_context()  # slow to load, so not once a request
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
     def ask(self, images: Tensor, classes: int) -> Tensor:
@@ -105,7 +106,7 @@ class Endpoint:
     def _exchange(self, method: str, url: Any, body: Any) -> tuple[int, bytearray]:
         deadline, content = time.monotonic() + self._timeout, bytearray()
         options = {"json": body, "headers": self._headers, "timeout": self._timeout}
-        with self._httpx.stream(method, url, **options) as response:
+        with self._httpx.stream(method, url, verify=self._trust, **options) as response:
             for chunk in response.iter_bytes():
                 content += chunk
                 if len(content) > MAX_REPLY_BYTES:

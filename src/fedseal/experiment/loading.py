@@ -106,8 +106,9 @@ def merged(*trees: Mapping[str, Any]) -> Tree:
 def _anchored(tree: Tree, folder: Path) -> Tree:
     """Paths made absolute, so that the stored experiment works from anywhere."""
 
-    def absolute(path: object) -> object:
-        return str((folder / Path(path).expanduser()).resolve()) if isinstance(path, str) else path
+    def absolute(path: Any) -> object:
+        is_path = isinstance(path, str | os.PathLike)
+        return str((folder / Path(path).expanduser()).resolve()) if is_path else path
 
     flat = dict(flattened(tree))
     if flat.get("data.source", "sample") not in sources.NAMES:

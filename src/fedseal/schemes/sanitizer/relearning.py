@@ -37,6 +37,7 @@ K.update(
     aug=0,
     anchor=0.0,
     splice=0,
+    freeze=0,
 )
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -52,6 +53,10 @@ def relearn(
     teacher = bench.holding(weights)
     student = copy.deepcopy(teacher)
     parameters = bench.trainable(student)
+    if K["freeze"]:
+        for p in parameters[: K["freeze"]]:
+            p.requires_grad_(False)
+        parameters = parameters[K["freeze"] :]
     optimiser: torch.optim.Optimizer
     if settings.relearning == "paper":
         steps = settings.relearning_steps or _PAPER_EPOCHS * bench.steps_an_epoch(_BATCH)

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import torch
+from filelock import FileLock
+from hypothesis import HealthCheck, settings
+
+import fedseal
+from support import ROBWE, SANITIZER
+
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and so do their subprocesses
+torch.set_num_threads(1)
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def _shared_run(factory, name, experiment):
+    """Trained once for all workers. A test that writes to it takes a copy."""
+    root = factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / name
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "client-0.safetensors").exists():
+            fedseal.run(experiment, folder)
+            fedseal.export(folder, 0, folder / "client-0.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def robwe(tmp_path_factory):
+    return _shared_run(tmp_path_factory, "robwe-run", ROBWE)
+
+
+@pytest.fixture(scope="session")
+def sanitizer(tmp_path_factory):
+    return _shared_run(tmp_path_factory, "sanitizer-run", SANITIZER)
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
