@@ -67,24 +67,24 @@ def test_stacked_engine(changes, device, monkeypatch):
 class Awkward(nn.Module):
     """Flattens with `view`, and has a branch that no tracer can follow."""
 
-    def __init__(self, dropout=0.0):
+    def __init__(self, dropout):
         super().__init__()
         self.conv, self.norm = nn.Conv2d(1, 4, 5, 3), nn.BatchNorm2d(4)
         self.hidden, self.out = nn.Linear(256, 32), nn.Linear(32, 10)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = dropout
 
     def forward(self, x):
         x = self.norm(self.conv(x if x.max() <= 1 else x / 255)).relu()
         return self.out(self.dropout(self.hidden(x.view(len(x), -1)).relu()))
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.3])
-def test_a_users_model(dropout, two_threads, caplog):
+@pytest.mark.parametrize(("dropout", "takes_turns"), [(nn.Dropout, False), (nn.AlphaDropout, True)])
+def test_a_users_model(dropout, takes_turns, two_threads, caplog):
     caplog.set_level("INFO", "fedseal")
     torch.manual_seed(0)
-    world, jobs = unequal_jobs({}, Awkward(dropout))
+    world, jobs = unequal_jobs({}, Awkward(dropout(0.3)))
     engine = choose_engine("auto", world.model, world.recipe, 4, True)
-    assert engine.stacks_heads and ("random numbers" in caplog.text) == bool(dropout)
+    assert engine.stacks_heads and ("random numbers" in caplog.text) == takes_turns
     assert_trains_as_the_reference(engine, world, jobs)
     assert "cannot be stacked" in StackedEngine(world.model, world.recipe, 4).obstacle()
 

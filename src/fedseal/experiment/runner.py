@@ -87,6 +87,21 @@ def execute(
             return summary
 
 
+def train_round(
+    parties: Parties, engine: ReferenceEngine, sampled: list[int], timing: Timing
+) -> list[Receipt]:
+    server, clients = parties.server, parties.clients
+    with timing.of("round"):
+        broadcast = server.broadcast()
+        jobs = (Job(clients[client].plan(broadcast), parties.data[client]) for client in sampled)
+        for job, trained in engine.train(jobs):
+            upload = clients[job.plan.client].upload(broadcast.round, trained, len(job.data))
+            with timing.of("server"):
+                server.receive(upload)
+        with timing.of("server"):
+            return server.close_round()
+
+
 class _Run:
     def __init__(
         self,
@@ -154,20 +169,12 @@ class _Run:
         return registry
 
     def _round(self) -> None:
-        server, clients, data = self.parties.server, self.parties.clients, self.parties.data
+        server, clients = self.parties.server, self.parties.clients
         experiment = self.world.experiment
         sampled = sample_clients(
             len(clients), experiment.federation.fraction, experiment.seed, server.round
         )
-        with self.timing.of("round"):
-            broadcast = server.broadcast()
-            jobs = (Job(clients[client].plan(broadcast), data[client]) for client in sampled)
-            for job, trained in self.engine.train(jobs):
-                upload = clients[job.plan.client].upload(broadcast.round, trained, len(job.data))
-                with self.timing.of("server"):
-                    server.receive(upload)
-            with self.timing.of("server"):
-                receipts = server.close_round()
+        receipts = train_round(self.parties, self.engine, sampled, self.timing)
         self._stop_if_diverged(sampled, receipts)
         uploads = [asdict(receipt) for receipt in sorted(receipts, key=lambda r: r.client)]
         line = {"version": 1, "round": server.round, **self.evaluator.after_round(sampled)}

@@ -144,6 +144,7 @@ def _divide(corpus: Corpus, experiment: Experiment) -> tuple[list[Tensor], Tenso
         shares = [rest[torch.isin(rest, owned)] for owned in corpus.owners]
         shares = [share if len(share) else owned for share, owned in zip(shares, corpus.owners)]
         defence = defence[~torch.isin(defence, torch.cat(shares))]
-    return [
-        share[: experiment.data.max_per_client] for share in shares
-    ], defence if defended else None
+    shares = [share[: experiment.data.max_per_client] for share in shares]
+    if corpus.owners and not defended:  # in the client's own order, as a real node has them
+        shares = [share.sort().values for share in shares]
+    return shares, defence if defended else None

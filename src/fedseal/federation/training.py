@@ -13,9 +13,10 @@ from torch.nn import functional as F
 from fedseal.data.examples import Examples
 from fedseal.federation.records import Plan
 from fedseal.models.cut import find_cut
+from fedseal.models.dropout import give_dropout_a_generator
 from fedseal.models.layout import Layout, set_part
 from fedseal.models.weights import Weights, device_of, load_weights, logits, tensors_of, weights_of
-from fedseal.randomness import generator, seeded
+from fedseal.randomness import derive, generator, seeded
 from fedseal.settings import Settings
 
 _FEATURE_BYTES = 1 << 30
@@ -67,7 +68,7 @@ class Trainer:
         around: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         self.model, self.recipe, self._fused, self._around = model, recipe, fused, around
-        self.device = device_of(model)
+        self.device, self._dropout = device_of(model), give_dropout_a_generator(model)
         with around():
             self.cut = find_cut(model, recipe.layout, recipe.example.to(self.device))
 
@@ -79,10 +80,12 @@ class Trainer:
         return weights_of(self.model)
 
     def randomness(self, job: Job, phase: int) -> AbstractContextManager[None]:
-        """Dropout and augmentation draw from the global generators; nothing else touches them."""
+        """Only a random model or a user's data set draws from the global generators."""
+        occasion = "train", job.plan.round, job.plan.client, phase
+        self._dropout.manual_seed(derive(self.recipe.seed, "dropout", *occasion))
         if job.data.in_memory and not self.recipe.layout.is_random:
             return nullcontext()
-        return seeded(self.recipe.seed, "train", job.plan.round, job.plan.client, phase)
+        return seeded(self.recipe.seed, *occasion)
 
     def _train_phase(self, job: Job, index: int) -> None:
         phase, sgd = job.plan.phases[index], self.recipe.sgd

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from fedseal.errors import FedsealError, first_line, nearest
+from fedseal.models.dropout import give_dropout_a_generator
 from fedseal.models.weights import device_of, logits, tensors_of
 from fedseal.randomness import seeded
 
@@ -27,7 +28,7 @@ class Layout:
     classes: int
     has_batch_norm: bool
     is_random: bool
-    """Whether training draws random numbers, as dropout does."""
+    """Whether training draws from the global generators, as stochastic depth does."""
 
     @property
     def last_layer(self) -> str:
@@ -68,6 +69,7 @@ def examine(
     problems = list(_static_problems(model, head or ()))
     try:
         probe = copy.deepcopy(model)
+        give_dropout_a_generator(probe)
         inputs = example[[0, -1]].to(device_of(model))
         with seeded(0, "examine"), torch.enable_grad():
             scores, trained = _trace(probe.eval(), inputs)

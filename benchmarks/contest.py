@@ -1,0 +1,63 @@
+"""Contenders take turns round by round, so that a slow spell of the machine hits them all."""
+
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from fedseal.engines.choice import choose_engine
+from fedseal.evidence.keys import Secrets
+from fedseal.experiment.evaluation import Evaluator
+from fedseal.experiment.loading import load_experiment, merged
+from fedseal.experiment.parties import SCHEMES
+from fedseal.experiment.runner import train_round
+from fedseal.experiment.timing import Timing
+from fedseal.experiment.world import Own, build_world
+from fedseal.federation.sampling import sample_clients
+
+
+def world_of(*settings, model=None):
+    return build_world(load_experiment(merged(*settings)), Own(model))
+
+
+def sampled(world, round):
+    federation = world.experiment.federation
+    return sample_clients(federation.clients, federation.fraction, world.experiment.seed, round)
+
+
+def ours(world):
+    """A contender trains a round each time it is asked, and gives a function for its accuracy."""
+    experiment = world.experiment
+    parties = SCHEMES[experiment.scheme.name](world, Secrets(None, experiment.seed))
+    engine = choose_engine(experiment.engine, world.model, world.recipe, len(sampled(world, 0)), True)
+    evaluator = Evaluator(world, parties, engine)
+    with closing(engine):
+        while True:
+            clients = sampled(world, parties.server.round)
+            train_round(parties, engine, clients, Timing(Path()))
+            yield lambda clients=clients: evaluator.accuracies(clients, world.test)[0]
+
+
+def race(contenders, rounds):
+    """Seconds for each round but the first, which also sets up; and each accuracy at the end."""
+    seconds, measures = {name: [] for name in contenders}, {}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            start = time.perf_counter()
+            measures[name] = next(contender)
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: (times[1:], measures[name]()) for name, times in seconds.items()}
+
+
+def print_race(results):
+    """Speeds are the median over rounds of the first contender's time divided by each one's."""
+    baseline = next(iter(results.values()))[0]
+    print(f"\n| after {len(baseline) + 1} rounds | seconds a round | speed | accuracy |")
+    print("|---|---|---|---|")
+    for name, (times, accuracy) in results.items():
+        speed = median(theirs / own for theirs, own in zip(baseline, times))
+        print(f"| {name} | {median(times):.2f} | {speed:.2f} | {accuracy:.1%} |", flush=True)

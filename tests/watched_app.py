@@ -1,0 +1,32 @@
+"""Wraps the RobWE example's client: it records each message, and node 2 tampers with its slice."""
+
+import time
+from pathlib import Path
+
+import robwe_app
+from flwr.app import ArrayRecord
+from flwr.clientapp import ClientApp
+
+
+def record(message, folder):
+    parts = []
+    for arrays in message.content.array_records.values():
+        parts += [part for name, array in arrays.items() for part in (name.encode(), array.data)]
+    for config in message.content.config_records.values():
+        parts += [v if isinstance(v, bytes) else str(v).encode() for v in config.values()]
+    folder.mkdir(exist_ok=True)
+    (folder / str(time.time_ns())).write_bytes(b"".join(parts))
+
+
+class Watched(ClientApp):
+    def __call__(self, message, context):
+        reply = robwe_app.client(message, context)
+        if context.node_config["partition-id"] == 2 and "arrays" in reply.content:
+            body = reply.content["arrays"].to_torch_state_dict()
+            reply.content["arrays"] = ArrayRecord({name: -t for name, t in body.items()})
+        for one in (message, reply):
+            record(one, Path(context.node_config["fedseal-dir"], "messages"))
+        return reply
+
+
+client = Watched()
