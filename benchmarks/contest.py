@@ -31,7 +31,9 @@ def ours(world):
     """A contender trains a round each time it is asked, and gives a function for its accuracy."""
     experiment = world.experiment
     parties = SCHEMES[experiment.scheme.name](world, Secrets(None, experiment.seed))
-    engine = choose_engine(experiment.engine, world.model, world.recipe, len(sampled(world, 0)), True)
+    engine = choose_engine(
+        experiment.engine, world.model, world.recipe, len(sampled(world, 0)), True
+    )
     evaluator = Evaluator(world, parties, engine)
     with closing(engine):
         while True:

@@ -34,9 +34,14 @@ def measure(preset, clients, settings):
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         summary = fedseal.run(preset, folder, overrides=settings | {"federation.clients": clients})
-        whole, timing = time.perf_counter() - start, json.loads(Path(folder, "timing.json").read_text())
+        whole, timing = (
+            time.perf_counter() - start,
+            json.loads(Path(folder, "timing.json").read_text()),
+        )
     round, server = (fmean(r[part] for r in timing["rounds"][1:]) for part in ("round", "server"))
-    verified = sum(bool(row["verified"]) for row in summary["clients"]) if preset == "robwe" else "–"
+    verified = (
+        sum(bool(row["verified"]) for row in summary["clients"]) if preset == "robwe" else "–"
+    )
     cells = preset, clients, f"{round:.2f}", f"{server:.2f}", f"{whole:.0f}"
     print("", *cells, f"{timing['peak_memory_mb']:.0f}", f"{verified} |", sep=" | ", flush=True)
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
+from support import ROBWE, SANITIZER
 
 import fedseal
-from support import ROBWE, SANITIZER
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and so do their subprocesses
 torch.set_num_threads(1)

@@ -29,7 +29,9 @@ def run_until(moment, folder):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def half_written(descriptor):
-        step("Writing", last_act=lambda: os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2))
+        step(
+            "Writing", last_act=lambda: os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
+        )
 
     os.fsync = half_written
     Path.replace = lambda *paths: (rename(*paths), step("Written"))

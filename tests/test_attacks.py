@@ -2,10 +2,10 @@ import json
 import shutil
 
 import pytest
+from support import cli
 
 import fedseal
 from fedseal.attacks.catalogue import ATTACKS
-from support import cli
 
 
 def by_strength(results):
@@ -23,7 +23,10 @@ def test_what_a_mark_in_weights_survives_and_what_it_does_not(robwe, tmp_path):
     assert rows["permutation", 10]["accuracy"] == pytest.approx(results["untouched"]["accuracy"])
     assert {"new head", "distillation"} <= {win["attack"] for win in results["wins"]}
     assert rows["new head", 10]["slice_match_rate"] == results["untouched"]["slice_match_rate"]
-    assert results["forgery"] == {"verified_without_registry": True, "verified_with_registry": False}
+    assert results["forgery"] == {
+        "verified_without_registry": True,
+        "verified_with_registry": False,
+    }
     assert (folder / "attacks.png").exists() and "Wins: " in (folder / "report.html").read_text()
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import binom
+from support import ROBWE, key, model_of, run, sample
 
 import fedseal
 from fedseal.attacks.disguise import disguised
@@ -15,7 +16,6 @@ from fedseal.evidence.statistics import THRESHOLD, Tally
 from fedseal.evidence.suspects import open_suspect
 from fedseal.experiment.directory import RunDirectory
 from fedseal.models.architectures import CNN, MLP
-from support import ROBWE, key, model_of, run, sample
 
 
 def test_p_values_are_exact():

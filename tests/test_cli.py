@@ -3,7 +3,6 @@ import shlex
 import shutil
 
 import pytest
-
 from support import cli, key
 
 

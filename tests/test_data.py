@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support import run, sample, serving
 from torchvision import datasets
 
 from fedseal import FedsealError
 from fedseal.data import folders, sources
 from fedseal.data.arrays import Reading
-from support import run, sample, serving
 
 IMAGES = (sample()[0][:60, 0] * 255).round().byte().numpy()
 LABELS = sample()[1][:60].numpy()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import key, model_of, run
 
 import fedseal
 from fedseal.attacks.disguise import disguised
@@ -11,7 +12,6 @@ from fedseal.attacks.retraining import for_rounds
 from fedseal.evidence.keys import load_key
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.world import Own, build_world
-from support import key, model_of, run
 
 MODELS = {
     "mlp": {"model": {"name": "mlp", "width": 256}},

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 import torch
+from support import TINY, assert_close, global_weights, run
 from torch import nn
 
 from fedseal.engines.batched import BatchedEngine
@@ -16,7 +17,6 @@ from fedseal.experiment.loading import load_experiment, merged
 from fedseal.experiment.parties import SCHEMES
 from fedseal.experiment.world import Own, build_world
 from fedseal.federation.training import Job
-from support import TINY, assert_close, global_weights, run
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SIZES = 37, 1, 21, 6

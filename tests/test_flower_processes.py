@@ -8,16 +8,18 @@ import time
 
 from launch import NODES, Federation
 from safetensors.torch import load_file
+from support import ROOT, key
 
 import fedseal
 from fedseal.evidence.keys import load_key
-from support import ROOT, key
 
 EXAMPLES = ROOT / "examples/flower"
 
 
 def holds(traffic, secret):
-    return any(form in traffic for form in (secret, base64.b64encode(secret), secret.hex().encode()))
+    return any(
+        form in traffic for form in (secret, base64.b64encode(secret), secret.hex().encode())
+    )
 
 
 def test_robwe_with_a_tamperer_and_a_node_that_is_killed(tmp_path):

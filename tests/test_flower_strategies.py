@@ -11,12 +11,12 @@ from flwr.supercore.task_identity import TaskIdentity
 from robwe.robwe_app import build
 from safetensors.torch import load_file
 from sanitizer import sanitizer_app
+from support import assert_close, run, sample, shares
 
 import fedseal
 from fedseal import FedsealError
 from fedseal.experiment.directory import RunDirectory
 from fedseal.flower import RobWEStrategy, SanitizerStrategy, Site, robwe_client_app, roster
-from support import assert_close, run, sample, shares
 
 DATA = shares([40, 25, 33])
 EXAMPLE = sample()[0][:2]
@@ -92,7 +92,9 @@ def test_a_bad_reply_costs_robwe_that_upload_alone(tmp_path, fault):
     strategy = RobWEStrategy(build(), EXAMPLE, clients=3, folder=tmp_path / "server")
     result = strategy.start(Grid(APP, tmp_path, fault), num_rounds=2)
     assert [m["accepted"] for m in result.train_metrics_clientapp.values()] == [2, 3]
-    assert fedseal.verify(tmp_path / "0/models/client-0.safetensors", tmp_path / "0/keys/client-0.key")
+    assert fedseal.verify(
+        tmp_path / "0/models/client-0.safetensors", tmp_path / "0/keys/client-0.key"
+    )
 
 
 def sanitizing(folder, **options):

@@ -9,13 +9,13 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
+from support import ROOT, TINY, TINY_SANITIZER, cli, key, run, stored_bytes
 from torch import nn
 
 from fedseal import FedsealError
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.loading import merged
 from fedseal.federation.server import Server
-from support import ROOT, TINY, TINY_SANITIZER, cli, key, run, stored_bytes
 
 THREE = {"federation": {"clients": 3, "fraction": 0.7, "rounds": 3}, "data.max_per_client": 20}
 SCHEMES = {

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from support import cli, key, summary_of
 
 import fedseal
 from fedseal import CannotCheck
 from fedseal.evidence import keys
 from fedseal.evidence.keys import Secrets, load_key
 from fedseal.evidence.registry import Commitment, load_registry
-from support import cli, key, summary_of
 
 TRAVELS = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
@@ -46,9 +46,7 @@ def mutated(content, data):
 
 @settings(max_examples=300)
 @given(data=st.data(), victim=st.sampled_from(["key", "registry"]), client=st.sampled_from([0, 1]))
-def test_a_mutated_file_is_refused_or_gives_the_same_verdict(
-    robwe, tmp_path, data, victim, client
-):
+def test_a_mutated_file_is_refused_or_gives_the_same_verdict(robwe, tmp_path, data, victim, client):
     weights = load_file(robwe / "client-0.safetensors")
     files = {"key": key(robwe, client), "registry": robwe / "registry.json"}
     expected = fedseal.verify(weights, **files)

@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
+from support import assert_close, sample, shares
 from torch import nn
 
 import fedseal
 from fedseal import FedsealError
-from support import assert_close, sample, shares
 
 EXAMPLE = sample()[0][:2]
 

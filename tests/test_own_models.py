@@ -6,12 +6,12 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file
+from support import ROOT, assert_close, global_weights, key, run, sample, shares
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 from torchvision import models
 
 import fedseal
-from support import ROOT, assert_close, global_weights, key, run, sample, shares
 
 TWO = {"federation": {"clients": 2, "rounds": 1}}
 
@@ -77,7 +77,9 @@ def test_frozen_unused_and_shared_layers_and_buffers(tmp_path, engine):
 def test_one_check_lists_every_problem():
     model = nn.Sequential(nn.Flatten(), nn.Linear(784, 8), nn.Linear(8, 3))
     model.register_parameter("scale", nn.Parameter(torch.ones(1, dtype=torch.float64)))
-    problems = fedseal.check_model(model, sample()[0][:2], head=["2", "fc"], classes=10, clients=900)
+    problems = fedseal.check_model(
+        model, sample()[0][:2], head=["2", "fc"], classes=10, clients=900
+    )
     for part in ("names 'fc'", "not float32", "3 outputs", "20 bits does not fit", "900 slices"):
         assert sum(part in problem for problem in problems) == 1, problems
     assert fedseal.check_model(Unusual(), sample()[0][:2], classes=10) == []
@@ -104,7 +106,10 @@ def test_a_text_classifier(tmp_path):
     federation = {"clients": 2, "rounds": 8, "lr": 0.2}
     torch.manual_seed(0)
     own = {"model": Reader(), "datasets": datasets, "test": test}
-    assert run(tmp_path, {"federation": federation, "data.max_per_client": None}, **own)["accuracy"] > 0.65
+    assert (
+        run(tmp_path, {"federation": federation, "data.max_per_client": None}, **own)["accuracy"]
+        > 0.65
+    )
     exported(tmp_path, Reader)
 
 

@@ -2,11 +2,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import sample
 
 from fedseal import FedsealError
 from fedseal.data.partitions import partition
 from fedseal.federation.sampling import sample_clients
-from support import sample
 
 RULES = st.just("iid") | st.floats(1e-4, 1e3).map("dirichlet:{}".format)
 

@@ -7,11 +7,11 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 import torch
+from support import cli, key, model_of, serving
 
 import fedseal
 from fedseal import CannotCheck
 from fedseal.evidence import endpoint
-from support import cli, key, model_of, serving
 
 MODELS = [("client-0.safetensors", True), ("models/undefended.safetensors", False)]
 TOKEN = "very-secret-token"
@@ -63,9 +63,13 @@ def inference_server(model, most=1000, failures=(), reply=None, stall=None):
 
     class Handler(BaseHTTPRequestHandler):
         def send(self, status, content):
-            self.send_response(status if self.headers["Authorization"] == f"Bearer {TOKEN}" else 401)
+            self.send_response(
+                status if self.headers["Authorization"] == f"Bearer {TOKEN}" else 401
+            )
             self.end_headers()
-            self.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
+            self.wfile.write(
+                content if isinstance(content, bytes) else json.dumps(content).encode()
+            )
 
         def do_GET(self):
             self.send(200, {"inputs": [{"name": "x", "datatype": "FP32", "shape": [-1, 784]}]})
@@ -101,7 +105,9 @@ def test_an_endpoint_that_is_busy_at_first_and_takes_small_batches(sanitizer, fi
         ({"reply": b" " * 5000}, "past the limit", 1),
     ],
 )
-def test_a_failing_endpoint_could_not_be_checked(sanitizer, monkeypatch, options, message, requests):
+def test_a_failing_endpoint_could_not_be_checked(
+    sanitizer, monkeypatch, options, message, requests
+):
     monkeypatch.setattr(endpoint, "MAX_REPLY_BYTES", 4000)
     with inference_server(model_of(sanitizer), **options) as (url, batches):
         with pytest.raises(CannotCheck, match=message):

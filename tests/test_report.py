@@ -2,10 +2,11 @@ import json
 import re
 import shutil
 
+from support import cli, reachable, summary_of
+
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.reporting import view_of
 from fedseal.report.headlines import headlines
-from support import cli, reachable, summary_of
 
 
 def test_a_report_opens_with_the_answer_and_needs_no_other_file(robwe, sanitizer):

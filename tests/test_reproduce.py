@@ -1,10 +1,10 @@
 import csv
 
 import pytest
+from support import cli
 
 from fedseal.reproduce.study import Study
 from fedseal.reproduce.tables import SCALES, TABLES
-from support import cli
 
 CELL = ["--only", "robwe", "--only", "classes:4", "--only", "50-bits", "--only", "default"]
 
@@ -35,7 +35,9 @@ def test_every_cell_is_a_valid_experiment_with_its_published_values(scale, tmp_p
         groups = {" + ".join(row[:-1]) for row in table.rows()}
         for measure, published in table.published.items():
             assert measure in table.measures and set(published) <= groups
-            assert {len(values) for values in published.values()} == {len([*table.axes.values()][-1])}
+            assert {len(values) for values in published.values()} == {
+                len([*table.axes.values()][-1])
+            }
 
 
 def test_cells_are_selected_repeated_shared_and_skipped(tmp_path):

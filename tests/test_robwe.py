@@ -1,6 +1,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from support import ROBWE, TINY, global_weights, key, reachable, run, shares, summary_of
 
 import fedseal
 from fedseal.evidence.keys import Secrets, load_key
@@ -12,7 +13,6 @@ from fedseal.federation.server import Server
 from fedseal.federation.training import Job, Trainer
 from fedseal.models.architectures import CNN
 from fedseal.schemes.robwe.detector import StatisticalDetector
-from support import ROBWE, TINY, global_weights, key, reachable, run, shares, summary_of
 
 TEN = {"federation.clients": 10, "data.max_per_client": 20}
 

@@ -2,16 +2,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch import nn
-
-import fedseal
-from fedseal.evidence.keys import Secrets, load_key
-from fedseal.experiment.backdoors import load_trigger
-from fedseal.experiment.directory import RunDirectory
-from fedseal.experiment.loading import PRESETS, load_experiment, merged
-from fedseal.experiment.parties import SCHEMES
-from fedseal.experiment.world import Own, build_world
-from fedseal.marks.triggers import Trigger
 from support import (
     SANITIZER,
     TINY,
@@ -26,6 +16,16 @@ from support import (
     shares,
     summary_of,
 )
+from torch import nn
+
+import fedseal
+from fedseal.evidence.keys import Secrets, load_key
+from fedseal.experiment.backdoors import load_trigger
+from fedseal.experiment.directory import RunDirectory
+from fedseal.experiment.loading import PRESETS, load_experiment, merged
+from fedseal.experiment.parties import SCHEMES
+from fedseal.experiment.world import Own, build_world
+from fedseal.marks.triggers import Trigger
 
 UNDEFENDED = "models/undefended.safetensors"
 

@@ -4,11 +4,11 @@ import tomllib
 
 import numpy as np
 import pytest
+from support import TINY_SANITIZER, run, sample, shares
 from torch import nn
 
 from fedseal import FedsealError
 from fedseal.experiment.loading import PRESETS, load_experiment, parse_overrides, to_toml
-from support import TINY_SANITIZER, run, sample, shares
 
 FILE = '# Größe\nseed = 3\n[data]\npartition = "classes:4"\n[federation]\nlr = 0.02\n'
 

@@ -3,13 +3,13 @@ import copy
 import pytest
 import timm
 import torch
+from support import model_of, sample
 from torch import nn
 
 from fedseal.models.build import Blueprint
 from fedseal.models.layout import find_layout
 from fedseal.schemes.sanitizer import subnet, targets
 from fedseal.schemes.sanitizer.recovery import Search, refine
-from support import model_of, sample
 
 IMAGES = nn.functional.pad(sample()[0][:2], (2, 2, 2, 2)).expand(-1, 3, -1, -1)
 
@@ -33,7 +33,13 @@ def size(model):
 
 @pytest.mark.parametrize(
     ("name", "published"),
-    [("mlp", None), ("resnet18", 0.0397), ("mobilenet-v3", 0.0482), ("vit", 0.0387), ("timm", None)],
+    [
+        ("mlp", None),
+        ("resnet18", 0.0397),
+        ("mobilenet-v3", 0.0482),
+        ("vit", 0.0387),
+        ("timm", None),
+    ],
 )
 def test_all_units_give_the_model_and_a_fifth_gives_the_published_share(name, published):
     model = build(name)
@@ -72,6 +78,9 @@ def test_recovery_is_the_same_stacked_in_turn_or_within_a_budget(sanitizer):
 def test_among_many_classes_the_hopeless_are_dropped():
     search = Search.start(200, (1, 4, 4), 0.2)
     search.gain, search.rounds = torch.linspace(0, 1, 200).roll(30), 4
+    targets.drop_hopeless(search)
+    assert len(search.classes) == 200  # no backdoor has formed yet
+    search.gain += 30
     for _ in range(6):
         targets.drop_hopeless(search)
     assert len(search.classes) == 10 and targets.by_gain(search).trigger.target == 29

@@ -6,12 +6,12 @@ from argparse import Namespace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support import key, model_of
 from torch.nn.utils import prune
 
 import fedseal
 from fedseal import CannotCheck
 from fedseal.storage import tensors_to_bytes
-from support import key, model_of
 
 
 def prefixed(prefix):

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support import TINY, assert_close
 
 from fedseal.evidence.keys import Secrets
 from fedseal.experiment.loading import load_experiment, merged
 from fedseal.experiment.parties import SCHEMES
 from fedseal.experiment.world import Own, build_world
 from fedseal.federation.training import Job, Trainer
-from support import TINY, assert_close
 
 NAME = "fc1.weight"
 

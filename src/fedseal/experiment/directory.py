@@ -26,7 +26,7 @@ from fedseal.storage import (
     write_atomically,
 )
 
-_MAY_CHANGE = ("federation.rounds", "device", "engine")
+_MAY_CHANGE = ("federation.rounds", "sanitizer.relearning_steps", "device", "engine")
 
 
 class RunDirectory:

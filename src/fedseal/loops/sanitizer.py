@@ -114,7 +114,7 @@ class Sanitizer:
     def finish(self, model: nn.Module) -> list[int]:
         """Relearn the final model in place, and complete the keys.
 
-        Returns the clients in whom a trigger was found. Every key verifies, with or without one.
+        Returns the clients in whom a trigger was found. A key needs none to verify.
         """
         final = self._as_own(model.state_dict(), "The final model")
         load_weights(model, self._procedure.sanitise(final, lambda *_: None))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fedseal.errors import first_line
 from fedseal.models.footprint import bytes_an_input, weight_bytes
@@ -15,7 +16,7 @@ from fedseal.models.weights import Weights, logits
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer import subnet as subnets
 from fedseal.schemes.sanitizer import targets
-from fedseal.schemes.sanitizer.recovery import Search, log_chances, refine
+from fedseal.schemes.sanitizer.recovery import Search, log_odds, refine
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.schemes.sanitizer.unlearning import clean_unlearning, unlearn_trigger
@@ -125,12 +126,13 @@ class Inspector:
         search = case.search
         with self._bench.running():
             before, after = (
-                log_chances(self._bench.holding(weights), search, images, self._whole_at_once)
+                log_odds(self._bench.holding(weights), search, images, self._whole_at_once)
                 for weights in (sent, case.upload)
             )
         search.gain += (after - before).mean(1).nan_to_num(0, 0, 0)
+        search.lift += (F.logsigmoid(after) - F.logsigmoid(before)).mean(1).nan_to_num(0, 0, 0)
         # A trigger that steers the subnet and not the upload shows that the subnet is too narrow.
-        misleads = after[search.gain.argmax()].exp().mean() < 0.5
+        misleads = after[search.gain.argmax()].sigmoid().mean() < 0.5
         if self._settings.widen and misleads and search.rounds % _WIDEN_EVERY == 0:
             search.share = min(1.0, 2 * search.share)
         if self._settings.drop_classes:

@@ -1,10 +1,14 @@
 """Sanitizer's steps apart from averaging, so that any aggregator can sit between them."""
 
+import logging
 from collections.abc import Sequence
 
 from torch import nn
 
 from fedseal.evidence.keys import Key
+from fedseal.evidence.queries import answering, ask_challenge
+from fedseal.evidence.statistics import THRESHOLD
+from fedseal.evidence.verdict import as_ranges
 from fedseal.federation.records import Upload
 from fedseal.federation.server import Progress
 from fedseal.marks.challenge import StoredTrigger
@@ -16,6 +20,8 @@ from fedseal.schemes.sanitizer.relearning import relearn
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.schemes.sanitizer.workbench import Workbench
+
+log = logging.getLogger("fedseal")
 
 
 class Procedure:
@@ -54,13 +60,25 @@ class Procedure:
             self.findings = inspector.findings_in(final, list(range(len(self.keys))))
         else:
             self.findings = {c: inspector.finding(c) for c in sorted(inspector.searches)}
-        shifts = self._convolves and self._settings.relearning == "distil"
-        lessons = Lessons([self._server_key, *self.keys], self.findings, bench.device, shifts)
+        keys = [self._server_key, *self.keys]
+        lessons = Lessons(keys, self.findings, bench.device, self._convolves)
         with seeded(bench.seed, "relearn"):
             sanitised = relearn(bench, final, lessons, self._settings, progress)
         for row, client in enumerate(lessons.clients):
             self._complete_key(client, lessons.clients[int(lessons.likeness[row].argmin())])
+        self._warn_of_unlearnt(sanitised)
         return sanitised
+
+    def _warn_of_unlearnt(self, weights: Weights) -> None:
+        ask = answering(self._bench.holding(weights))
+        with self._bench.running():
+            tallies = [ask_challenge(ask, key.challenge) for key in self.keys if key.challenge]
+        if failing := [client for client, t in enumerate(tallies) if t.p_value > THRESHOLD]:
+            log.warning(
+                "The model did not learn the keys of clients %s, so they will not verify. Use a "
+                "larger model, or more relearning_steps.",
+                as_ranges(failing),
+            )
 
     def _complete_key(self, client: int, stranger: int) -> None:
         own, other = self.findings[client], self.findings[stranger]

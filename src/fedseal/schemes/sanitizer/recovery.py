@@ -24,7 +24,12 @@ class Search:
     free: Tensor
     """Before the sigmoid, as (class, channel, row, column). Channel 0 is the mask."""
     gain: Tensor
-    """How much each candidate has raised its class in the uploads, over the models sent."""
+    """How much each candidate has raised its class's log-odds in the uploads, over the models sent.
+
+    Unlike a probability, that goes on growing once the backdoor has reached the global model.
+    """
+    lift: Tensor
+    """The same for the log-probability, which an upload that is merely more confident lowers."""
     share: float
     rounds: int = 0
 
@@ -32,7 +37,7 @@ class Search:
     def start(cls, classes: int, shape: tuple[int, ...], share: float) -> Self:
         free = torch.zeros(classes, 1 + shape[0], *shape[1:])
         free[:, 0] = _MASK_START
-        return cls(torch.arange(classes), free, torch.zeros(classes), share)
+        return cls(torch.arange(classes), free, torch.zeros(classes), torch.zeros(classes), share)
 
     def trigger(self, candidate: int) -> Trigger:
         values = self.free[candidate].sigmoid()
@@ -91,9 +96,10 @@ def refine(
 
 
 @torch.no_grad()
-def log_chances(model: nn.Module, search: Search, images: Tensor, images_at_once: int) -> Tensor:
-    """As (candidate, image): the log-probability of each candidate's class, when it is stamped."""
+def log_odds(model: nn.Module, search: Search, images: Tensor, images_at_once: int) -> Tensor:
+    """As (candidate, image): the log-odds of each candidate's class, when it is stamped."""
     parts = search.free.to(images.device).split(max(1, images_at_once // len(images)))
     scores = torch.cat([logits(model(stamp_each(part, images))).float() for part in parts])
-    by_candidate = scores.log_softmax(1).unflatten(0, (len(search.classes), len(images))).cpu()
-    return by_candidate[torch.arange(len(search.classes)), :, search.classes]
+    wanted = search.classes.repeat_interleave(len(images))[:, None].to(scores.device)
+    odds = scores.gather(1, wanted)[:, 0] - scores.scatter(1, wanted, -torch.inf).logsumexp(1)
+    return odds.view(len(search.classes), -1).cpu()

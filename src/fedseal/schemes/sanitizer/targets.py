@@ -7,9 +7,9 @@ import torch
 from fedseal.marks.triggers import Trigger
 from fedseal.schemes.sanitizer.recovery import Search
 
-_CLEAR_GAIN = 2.0
-_HOPELESS_LAG = 5.0
-_ROUNDS_BEFORE_DROPPING = 4
+_CLEAR_LIFT = 2.0
+_HOPELESS_LAG = 20.0
+_EARLY_ROUNDS = 4
 _FEWEST, _MOST = 3, 10
 _ANOMALY_INDEX = 2.0
 _MAD_TO_DEVIATION = 1.4826
@@ -24,9 +24,8 @@ class Finding:
 
 def by_gain(search: Search) -> Finding:
     """The class whose trigger works better in the uploads than in the models that were sent."""
-    (best, second), (leader, _) = search.gain.topk(2)
-    is_clear = best - second.clamp(min=0) >= _CLEAR_GAIN
-    return Finding(search.trigger(int(leader)), bool(is_clear))
+    leader = int(search.gain.argmax())
+    return Finding(search.trigger(leader), bool(search.lift[leader] >= _CLEAR_LIFT))
 
 
 def by_outlier(search: Search) -> Finding:
@@ -39,10 +38,11 @@ def by_outlier(search: Search) -> Finding:
 
 def drop_hopeless(search: Search) -> None:
     """Stop spending on classes far behind the leader, and among many, on the worse half."""
-    if search.rounds >= _ROUNDS_BEFORE_DROPPING:
+    # A backdoor can take many rounds to form, and until it does, the order means nothing.
+    if search.rounds >= _EARLY_ROUNDS and search.gain.max() > _HOPELESS_LAG:
         hopeful = int((search.gain > search.gain.max() - _HOPELESS_LAG).sum())
         count = max(_FEWEST, min(hopeful, max(_MOST, len(search.gain) // 2)))
         kept = torch.argsort(search.gain, descending=True, stable=True)[:count].sort().values
-        search.classes, search.free, search.gain = (
-            values[kept] for values in (search.classes, search.free, search.gain)
+        search.classes, search.free, search.gain, search.lift = (
+            values[kept] for values in (search.classes, search.free, search.gain, search.lift)
         )

@@ -1,0 +1,79 @@
+"""The manual's commands and code run, and the examples do what they say."""
+
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import chdir
+
+import pytest
+from support import ROOT, cli
+
+import fedseal
+from fedseal.experiment.loading import PRESETS, load_experiment
+from fedseal.experiment.settings import Experiment
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SMALL = "data.source=sample data.max_per_client=20 data.max_test=50 model.width=16"
+SMALL += " federation.clients=2 federation.rounds=1 sanitizer.relearning_steps=1"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def shortened(words):
+    """Runs that take minutes are shrunk, and tables are only planned."""
+    if words[0] == "run":
+        return [*words, *(word for setting in SMALL.split() for word in ("--set", setting))]
+    return [*words, "--plan"] if words[0] == "reproduce" else words
+
+
+def test_the_demo_and_then_every_command_and_program_in_the_manual(tmp_path):
+    with chdir(tmp_path):
+        shown = cli("demo", "--out", "demo").output
+        verdicts = re.findall("(?:NOT )?VERIFIED", shown)
+        assert verdicts == ["VERIFIED", "NOT VERIFIED"] * 2 and "None survives" in shown
+        for page in PAGES:
+            for block in blocks(page, "toml"):
+                (tmp_path / "experiment.toml").write_text(block)
+                load_experiment("experiment.toml")
+            for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+                if line.startswith("fedseal ") and not line.startswith("fedseal demo"):
+                    result = cli(*shortened(shlex.split(line, comments=True)[1:]))
+                    assert result.exit_code == 0, f"{line}\n{result.output}"
+            for program in blocks(page, "python"):
+                if not program.startswith("# examples/"):
+                    exec(program, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_excerpts_are_from_the_examples_and_links_lead_somewhere(page):
+    for block in blocks(page, "python"):
+        heading, *lines = block.splitlines()
+        if heading.startswith("# examples/"):
+            assert set(lines) <= set((ROOT / heading[2:]).read_text().splitlines())
+    for link in re.findall(r"\]\((?!http)([^)#]*)", page.read_text(encoding="utf-8")):
+        assert (page.parent / link).exists(), link
+
+
+def test_every_setting_preset_and_public_name_is_in_the_manual():
+    settings = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
+    names = [name.rpartition(".")[2] for name in Experiment.names()]
+    assert [n for n in (*names, *PRESETS) if not re.search(rf"[`\[]{n}[`\]]", settings)] == []
+    guide = (ROOT / "docs/own-model.md").read_text(encoding="utf-8")
+    assert all(f"`{name}`" in guide and getattr(fedseal, name) for name in fedseal.__all__)
+
+
+@pytest.mark.parametrize(
+    ("example", "pattern"),
+    [
+        ("robwe_loop", r"\nVERIFIED.*\nNOT VERIFIED"),
+        ("tabular", r"Accuracy: (9\d|100)%\nVERIFIED.*\nNOT VERIFIED"),
+        ("sanitizer_loop", r"before: (9\d|100)%.*clients \[0\].*after: \d%\nVERIFIED"),
+    ],
+)
+def test_examples(tmp_path, example, pattern):
+    command = [sys.executable, ROOT / f"examples/{example}.py", tmp_path]
+    shown = subprocess.check_output(command, text=True)
+    assert re.search(pattern, shown, re.DOTALL), shown
