@@ -59,7 +59,7 @@ def test_the_reference_undoes_the_disguise(heists, alter):
 
 
 def test_units_that_were_cut_away(heists):
-    victim, sibling = heists
+    victim, _ = heists
     stolen = by_unit(victim, 0.1).model
     with pytest.raises(fedseal.CannotCheck, match="reference"):
         fedseal.verify(stolen, victim.key)

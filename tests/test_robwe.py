@@ -127,13 +127,15 @@ def test_no_head_and_no_private_key_reaches_the_server(tmp_path, monkeypatch):
     assert (64, 128) in shapes and not {(10, 64), (10,)} & shapes
 
 
-def test_fedipr_marks_share_one_model(tmp_path):
-    changes = {"scheme.name": "fedipr", "model.width": 40, "robwe.bits": 30}
-    federation = {"clients": 2, "rounds": 6, "lr": 0.05}
-    summary = run(tmp_path, changes, {"federation": federation, "data.max_per_client": 150})
-    assert all(fedseal.verify(global_weights(tmp_path), key(tmp_path, c)) for c in (0, 1)), summary
-    assert not fedseal.verify(CNN((1, 28, 28), 10, 40), key(tmp_path))
-    assert summary["accuracy"] > 0.4
+def test_fedipr_marks_crowd_each_other_out(tmp_path):
+    changes = {"scheme.name": "fedipr", "model.width": 40, "robwe.bits": 60}
+    alone, crowded = (
+        run(tmp_path / str(n), changes, {"federation.clients": n, "data.max_per_client": 300})
+        for n in (1, 5)
+    )
+    assert fedseal.verify(global_weights(tmp_path / "1"), key(tmp_path / "1"))
+    assert not fedseal.verify(CNN((1, 28, 28), 10, 40), key(tmp_path / "1"))
+    assert crowded["match_rate"] < 0.75 and alone["accuracy"] > 0.3
 
 
 def test_fedavg_is_the_mean_by_sample_counts(tmp_path):

@@ -19,7 +19,7 @@ from fedseal.settings import MAX_BITS
 
 MAX_MATRIX_CELLS = 1 << 28
 _CACHE_BYTES = 64 << 20
-_HINGE_MARGIN = 0.1
+_HINGE_MARGIN, _HINGE_WEIGHT = 0.1, 0.2  # FedIPR's
 
 
 class Segment(Record):
@@ -120,7 +120,7 @@ class WeightMark(Record):
         wanted = bits.to(projections)
         if kind == "bce":
             return F.binary_cross_entropy_with_logits(projections, wanted)
-        return F.relu(_HINGE_MARGIN - projections * (2 * wanted - 1)).mean()
+        return _HINGE_WEIGHT * F.relu(_HINGE_MARGIN - projections * (2 * wanted - 1)).sum()
 
     @torch.no_grad()
     def project(self, weights: dict[str, Tensor], bits: Tensor | None = None) -> None:

@@ -18,7 +18,7 @@ from fedseal.schemes.sanitizer.workbench import Workbench
 
 _MARK_WEIGHT, _LABEL_WEIGHT, _MOST_CHALLENGE_WEIGHT = 0.2, 0.1, 5.0
 _TEMPERATURE = 3.0
-_RELATIVE_RATE = 0.015
+_RELATIVE_RATE, _LEAST_STEPS = 0.015, 800
 _LEAST_LEARNT = 0.7
 
 
@@ -94,7 +94,7 @@ class _Distilling:
         self._bench, self._teacher, self._lessons = bench, model, lessons
         self.student = copy.deepcopy(model)
         self.parameters = bench.trainable(self.student)
-        self.steps = steps or max(800, 2 * lessons.challenge_images)
+        self.steps = steps or max(_LEAST_STEPS, 2 * lessons.challenge_images)
         self.optimiser = torch.optim.Adam(self.parameters, self._rate(), fused=True)
         self._challenge_weight, self._learnt = _MARK_WEIGHT, 0.0
         normalise_by_first(self.student, min(self.batch, len(bench.defence)))
@@ -109,7 +109,9 @@ class _Distilling:
             math.hypot(*(float(m.norm()) for m in matrices))
             / sum(map(torch.numel, matrices)) ** 0.5
         )
-        return _RELATIVE_RATE * size * (2 if self._bench.layout.has_batch_norm else 1)
+        gentler_when_longer = min(1, _LEAST_STEPS / self.steps) ** 0.5
+        # Behind BatchNorm, longer steps cost no accuracy, and the marks outlast fine-tuning better.
+        return _RELATIVE_RATE * size * gentler_when_longer * (1 + self._bench.layout.has_batch_norm)
 
     def rate_at(self, step: int) -> float:
         return min((step + 1) / (0.05 * self.steps), 1, 2 * (1 - step / self.steps))
