@@ -16,6 +16,7 @@ from fedseal.models.weights import Weights, logits
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer import subnet as subnets
 from fedseal.schemes.sanitizer import targets
+from fedseal.schemes.sanitizer.patches import restart_from_patches
 from fedseal.schemes.sanitizer.recovery import Search, log_odds, refine
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.targets import Finding
@@ -63,6 +64,9 @@ class Inspector:
             self.searches[client] = Search.start(bench.layout.classes, bench.shape, settings.subnet)
         search = self.searches[client]
         with seeded(bench.seed, "inspect", round, client):
+            # The first search starts from nothing, and has nowhere to be stuck.
+            if settings.restarts and bench.convolves and search.rounds:
+                restart_from_patches(search, bench.holding(upload), bench)
             selection = self._backdoor_units(upload, sent, search.share)
             self._waiting.append(_Case(search, self._subnet(upload, selection), upload))
             if len(self._waiting) >= self._most_waiting or settings.unlearn_uploads:
@@ -126,7 +130,13 @@ class Inspector:
         search = case.search
         with self._bench.running():
             before, after = (
-                log_odds(self._bench.holding(weights), search, images, self._whole_at_once)
+                log_odds(
+                    self._bench.holding(weights),
+                    search.free,
+                    search.classes,
+                    images,
+                    self._whole_at_once,
+                )
                 for weights in (sent, case.upload)
             )
         search.gain += (after - before).mean(1).nan_to_num(0, 0, 0)

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from fedseal.evidence.keys import Key
 from fedseal.marks.challenge import QUERY_NOISE, enlarge
+from fedseal.schemes.sanitizer.patches import variants_of
 from fedseal.schemes.sanitizer.targets import Finding
-from fedseal.schemes.sanitizer.variants import variants_of
 from fedseal.schemes.sanitizer.workbench import Workbench
 
 _ALIKE = 0.5
@@ -46,7 +46,7 @@ class Lessons:
 
     def add_variants(self, model: nn.Module, bench: Workbench) -> None:
         """Kept as bytes, with the mask as channel 0."""
-        found = (torch.cat(variants_of(trigger, model, bench), 1) for trigger in self._triggers)
+        found = (variants_of(trigger, model, bench) for trigger in self._triggers)
         self._variants = [(255 * layers).round().byte() for layers in found]
 
     @property

@@ -34,10 +34,6 @@ class Procedure:
         settings: SanitizerSettings,
     ) -> None:
         self._bench, self._settings, self._server_key = bench, settings, server_key
-        self._convolves = any(
-            isinstance(module, nn.Conv2d) and module.stride != module.kernel_size
-            for module in model.modules()
-        )
         # On the CPU, stacked subnets measure no faster than one after another.
         self.inspector = Inspector(bench, model, settings, stack=bench.device.type == "cuda")
         self.keys = list(keys)
@@ -61,7 +57,7 @@ class Procedure:
         else:
             self.findings = {c: inspector.finding(c) for c in sorted(inspector.searches)}
         keys = [self._server_key, *self.keys]
-        lessons = Lessons(keys, self.findings, bench.device, self._convolves)
+        lessons = Lessons(keys, self.findings, bench.device, bench.convolves)
         with seeded(bench.seed, "relearn"):
             sanitised = relearn(bench, final, lessons, self._settings, progress)
         for row, client in enumerate(lessons.clients):

@@ -13,7 +13,7 @@ from fedseal.marks.triggers import Trigger
 from fedseal.models.weights import logits
 
 _MASK_START = -1.5
-_MASK_PENALTY = 0.01
+MASK_PENALTY = 0.01
 
 
 @dataclass
@@ -87,7 +87,7 @@ def refine(
             scores = forward(stamp_each(part, images)).float().flatten(0, 1)
             wanted = classes[:, some].flatten().repeat_interleave(len(images))
             loss = F.cross_entropy(scores, wanted, reduction="sum") / len(images)
-            loss = loss + _MASK_PENALTY * part[:, :, 0].sigmoid().sum()
+            loss = loss + MASK_PENALTY * part[:, :, 0].sigmoid().sum()
             free.grad[:, some] = torch.autograd.grad(loss, part)[0].nan_to_num_(0, 0, 0)
         optimiser.step()
         free.clamp_(-6, 6)  # a saturated pixel could never come back
@@ -96,10 +96,12 @@ def refine(
 
 
 @torch.no_grad()
-def log_odds(model: nn.Module, search: Search, images: Tensor, images_at_once: int) -> Tensor:
+def log_odds(
+    model: nn.Module, free: Tensor, classes: Tensor, images: Tensor, images_at_once: int
+) -> Tensor:
     """As (candidate, image): the log-odds of each candidate's class, when it is stamped."""
-    parts = search.free.to(images.device).split(max(1, images_at_once // len(images)))
+    parts = free.to(images.device).split(max(1, images_at_once // len(images)))
     scores = torch.cat([logits(model(stamp_each(part, images))).float() for part in parts])
-    wanted = search.classes.repeat_interleave(len(images))[:, None].to(scores.device)
+    wanted = classes.repeat_interleave(len(images))[:, None].to(scores.device)
     odds = scores.gather(1, wanted)[:, 0] - scores.scatter(1, wanted, -torch.inf).logsumexp(1)
-    return odds.view(len(search.classes), -1).cpu()
+    return odds.view(len(classes), -1).cpu()

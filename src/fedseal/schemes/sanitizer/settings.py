@@ -12,6 +12,7 @@ PAPER = {
     "fold_means": False,
     "least_width": 1,
     "widen": False,
+    "restarts": False,
     "recovery_epochs": 2,
     "recovery_batch": 128,
     "drop_classes": False,
@@ -30,6 +31,7 @@ class SanitizerSettings(Settings):
     fold_means: bool = True
     widen: bool = True
     spread: bool = True
+    restarts: bool = True
     recovery_steps: int = Field(default=10, ge=1)
     recovery_epochs: float | None = Field(default=None, gt=0)
     recovery_batch: int = Field(default=32, ge=1)

@@ -21,6 +21,10 @@ class Workbench:
         self.device = device_of(model)
         self.example = defence.probe().to(self.device)
         self.shape = tuple(self.example.shape[1:])
+        self.convolves = any(
+            isinstance(module, nn.Conv2d) and module.stride != module.kernel_size
+            for module in model.modules()
+        )
         self._model, self._around = fastest_form(model, self.example)
 
     def holding(self, weights: Weights) -> nn.Module:

@@ -1,0 +1,96 @@
+"""Searching among dense, square patches, where recovery's thin masks fall short.
+
+In a convolutional network, recovery that began before a backdoor formed stays on faint patterns
+all over the image, and one that succeeds finds a few pixels in several places.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedseal.marks.triggers import Trigger
+from fedseal.models.weights import logits
+from fedseal.schemes.sanitizer.recovery import MASK_PENALTY, Search, log_odds
+from fedseal.schemes.sanitizer.workbench import Workbench
+
+_STEPS, _IMAGES, _AT_ONCE = 8, 4, 32
+_DRAWN_FOR_RESTARTS, _DRAWN_FOR_VARIANTS, _VARIANTS = 128, 512, 96
+
+
+def restart_from_patches(search: Search, model: nn.Module, bench: Workbench) -> None:
+    """Each class's best patch replaces its candidate, if it does better by recovery's own loss."""
+    patches = _drawn(torch.ones(1, *bench.shape[1:]), _DRAWN_FOR_RESTARTS, bench)
+    best = _ranks(patches, model, bench)[:, search.classes].argmax(0)
+    patches, _ = _sharpened(patches[best], search.classes, model, bench)
+    rivals = patches.cpu().logit(eps=0.02)
+    rivals[:, 0] = rivals[:, 0].where(rivals[:, 0] > 0, -6)
+    ((images, _),) = bench.batches(4 * _IMAGES, 1)
+
+    def loss(free: Tensor) -> Tensor:
+        with bench.running():
+            odds = log_odds(model, free, search.classes, images, _IMAGES * _AT_ONCE)
+        return MASK_PENALTY * free[:, 0].sigmoid().sum((1, 2)) - F.logsigmoid(odds).mean(1)
+
+    search.free = rivals.where((loss(rivals) < loss(search.free)).view(-1, 1, 1, 1), search.free)
+
+
+def variants_of(trigger: Trigger, model: nn.Module, bench: Workbench) -> Tensor:
+    """Patches that the model takes for the trigger. What they teach carries over to the true one.
+
+    The trigger itself stands in for those that cannot be made to work.
+    """
+    patches = _drawn(trigger.mask, _DRAWN_FOR_VARIANTS, bench)
+    best = _ranks(patches, model, bench)[:, trigger.target].topk(_VARIANTS).indices
+    targets = torch.full((_VARIANTS,), trigger.target)
+    patches, chances = _sharpened(patches[best], targets, model, bench)
+    works = (chances >= chances.median().clamp(max=0.5)).view(-1, 1, 1, 1)
+    return patches.where(works, torch.cat([trigger.mask, trigger.pattern]).to(patches))
+
+
+def _drawn(within: Tensor, count: int, bench: Workbench) -> Tensor:
+    """Noise in squares of about an eighth of the side, most often where `within` is heaviest.
+
+    As (patch, channel, row, column), with the mask as channel 0.
+    """
+    channels, height, width = bench.shape
+    least = max(1, round(min(height, width) / 8))
+    patches = torch.rand(count, 1 + channels, height, width).round()
+    masks = patches[:, 0].zero_()
+    for side, alike in zip((least, min(least + 1, height, width)), masks.chunk(2)):
+        weight = F.avg_pool2d(within, side, 1)[0].square()
+        for mask, place in zip(alike, weight.flatten().multinomial(len(alike), True).tolist()):
+            top, left = divmod(place, weight.shape[1])
+            mask[top : top + side, left : left + side] = 1
+    return patches.to(bench.device)
+
+
+def _log_chances(patches: Tensor, images: Tensor, model: nn.Module, bench: Workbench) -> Tensor:
+    """As (patch, class), averaged over the images."""
+    stamped = torch.lerp(images, patches[:, None, 1:], patches[:, None, :1].detach())
+    with bench.running():
+        scores = logits(model(stamped.flatten(0, 1))).float()
+    return scores.log_softmax(1).unflatten(0, (len(patches), -1)).mean(1)
+
+
+@torch.no_grad()
+def _ranks(patches: Tensor, model: nn.Module, bench: Workbench) -> Tensor:
+    ((images, _),) = bench.batches(_IMAGES, 1)
+    return torch.cat([_log_chances(some, images, model, bench) for some in patches.split(_AT_ONCE)])
+
+
+@torch.enable_grad()
+def _sharpened(
+    patches: Tensor, classes: Tensor, model: nn.Module, bench: Workbench
+) -> tuple[Tensor, Tensor]:
+    """Patterns moved toward their classes, and the chance with which each gives its own."""
+    chances = patches.new_zeros(len(patches))
+    for images, _ in bench.batches(_IMAGES, _STEPS):
+        for some in torch.arange(len(patches)).split(_AT_ONCE):
+            part = patches[some].requires_grad_()
+            found = _log_chances(part, images, model, bench)[range(len(some)), classes[some]]
+            slope = torch.autograd.grad(found.sum(), part)[0].nan_to_num_(0, 0, 0)
+            chances[some] = found.detach().exp()
+            # One that works stays as it is, so that the patches differ wherever they may.
+            rate = 0.5 * (chances[some] < 0.95) / slope.abs().amax((1, 2, 3)).clamp(min=1e-30)
+            patches[some] = (part.detach() + rate.view(-1, 1, 1, 1) * slope).clamp(0, 1)
+    return patches, chances
