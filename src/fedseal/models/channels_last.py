@@ -32,7 +32,7 @@ def fastest_form(model: nn.Module, example: Tensor) -> tuple[nn.Module, Around]:
         arounds: list[Around] = [nullcontext, _ViewAsReshape]
         for around in arounds:
             try:
-                fast = copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                fast = copy.deepcopy(model).to(memory_format=torch.channels_last)
                 with seeded(0, "channels last"), torch.enable_grad(), around():
                     trial = copy.deepcopy(fast)
                     scores = logits(trial.eval()(example))

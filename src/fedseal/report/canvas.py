@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 Draw = Callable[[Axes], object]
 GOOD, BAD = "#1f77b4", "#d62728"
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a class or a run may be named with dollar signs
     "axes.spines.top": False,
     "axes.spines.right": False,

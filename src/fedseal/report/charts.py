@@ -74,7 +74,8 @@ def keys_against_models(axes: Axes, run: RunView) -> None:
 def detector_scores(axes: Axes, run: RunView) -> None:
     for label, malicious, colour in _GROUPS:
         if points := sorted(set(run.match_rates(malicious))):
-            axes.scatter(*zip(*points), s=14, color=colour, label=label, alpha=0.7)
+            rounds, rates = zip(*points)
+            axes.scatter(rounds, rates, s=14, color=colour, label=label, alpha=0.7)
     _by_round(axes, "slice's match rate")
     _as_rates(axes)
     axes.legend()
@@ -125,7 +126,8 @@ def attack_curve(axes: Axes, rows: Sequence[Mapping[str, Any]]) -> None:
     if lost := [
         (s, row["match_rate"] or 0) for s, row in zip(strengths, rows) if not row["verified"]
     ]:
-        axes.scatter(*zip(*lost), marker="x", s=90, color=BAD, zorder=3, label="mark lost")
+        places, rates = zip(*lost)
+        axes.scatter(places, rates, marker="x", s=90, color=BAD, zorder=3, label="mark lost")
     axes.set(xlabel=rows[0]["measure"], ylim=(0, 1.05))
     _as_rates(axes)
     axes.legend()
