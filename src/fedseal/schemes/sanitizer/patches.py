@@ -14,7 +14,8 @@ from fedseal.schemes.sanitizer.recovery import MASK_PENALTY, Search, log_odds
 from fedseal.schemes.sanitizer.workbench import Workbench
 
 _STEPS, _IMAGES, _AT_ONCE = 8, 4, 32
-_DRAWN_FOR_RESTARTS, _DRAWN_FOR_VARIANTS, _VARIANTS = 128, 512, 96
+_DRAWN_FOR_RESTARTS, _DRAWN_FOR_SCOUTS, _DRAWN_FOR_VARIANTS = 128, 1024, 512
+_LEADERS, _VARIANTS = 8, 96
 
 
 def restart_from_patches(search: Search, model: nn.Module, bench: Workbench) -> None:
@@ -39,12 +40,23 @@ def variants_of(trigger: Trigger, model: nn.Module, bench: Workbench) -> Tensor:
 
     The trigger itself stands in for those that cannot be made to work.
     """
-    patches = _drawn(trigger.mask, _DRAWN_FOR_VARIANTS, bench)
-    best = _ranks(patches, model, bench)[:, trigger.target].topk(_VARIANTS).indices
-    targets = torch.full((_VARIANTS,), trigger.target)
-    patches, chances = _sharpened(patches[best], targets, model, bench)
+    within = trigger.mask
+    if bench.convolves:  # recovery often ends a stride or more away from the true place
+        anywhere = _drawn(torch.ones_like(within), _DRAWN_FOR_SCOUTS, bench)
+        scouts, _ = _best_for(trigger.target, anywhere, model, bench)
+        leaders = _ranks(scouts, model, bench)[:, trigger.target].topk(_LEADERS).indices
+        within = within + scouts[leaders, :1].sum(0).cpu()
+    nearby = _drawn(within, _DRAWN_FOR_VARIANTS, bench)
+    patches, chances = _best_for(trigger.target, nearby, model, bench)
     works = (chances >= chances.median().clamp(max=0.5)).view(-1, 1, 1, 1)
     return patches.where(works, torch.cat([trigger.mask, trigger.pattern]).to(patches))
+
+
+def _best_for(
+    target: int, patches: Tensor, model: nn.Module, bench: Workbench
+) -> tuple[Tensor, Tensor]:
+    best = _ranks(patches, model, bench)[:, target].topk(_VARIANTS).indices
+    return _sharpened(patches[best], torch.full((_VARIANTS,), target), model, bench)
 
 
 def _drawn(within: Tensor, count: int, bench: Workbench) -> Tensor:
