@@ -10,7 +10,8 @@ import torch
 from contest import ours, print_race, race, world_of
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
-from pfl.data import Dataset, FederatedDataset
+from pfl.data.dataset import Dataset
+from pfl.data.federated_dataset import FederatedDataset
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.model.pytorch import PyTorchModel
 from torch import nn
@@ -81,5 +82,6 @@ if __name__ == "__main__":
         "pfl": pfl(world_of(SETTINGS, model=network)),
         "reference engine": ours(world_of(SETTINGS, {"engine": "reference"}, model=network)),
         "batched engine": ours(world_of(SETTINGS, model=network)),
+        "batched engine, bf16": ours(world_of(SETTINGS, {"precision": "bf16"}, model=network)),
     }
     print_race(race(contenders, ROUNDS))

@@ -52,7 +52,10 @@ def race(contenders, rounds):
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             seconds[name].append(time.perf_counter() - start)
-    return {name: (times[1:], measures[name]()) for name, times in seconds.items()}
+    results = {name: (times[1:], measures[name]()) for name, times in seconds.items()}
+    for contender in contenders.values():
+        contender.close()
+    return results
 
 
 def print_race(results):

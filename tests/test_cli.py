@@ -1,6 +1,9 @@
 import json
+import os
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 from support import cli, key
@@ -66,3 +69,10 @@ def test_bad_input_exits_2_with_its_cause(robwe, tmp_path, command, message):
     assert result.exit_code == 2 and message in result.output
     assert "raceback" not in result.output and not (tmp_path / "new").exists()
     assert key(run).read_bytes() == key(robwe).read_bytes()
+
+
+def test_output_survives_a_terminal_that_has_only_ascii(tmp_path):
+    words = ["reproduce", "robwe-fig1", "--scale", "smoke", "--plan", "--out", tmp_path]
+    narrow = os.environ | {"PYTHONIOENCODING": "ascii"}
+    shown = subprocess.check_output([sys.executable, "-m", "fedseal", *words], env=narrow)
+    assert b"\\xb1 is the deviation" in shown

@@ -18,8 +18,8 @@ SMALL = "data.source=sample data.max_per_client=20 data.max_test=50 model.width=
 SMALL += " federation.clients=2 federation.rounds=1 sanitizer.relearning_steps=1"
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 def shortened(words):
@@ -34,22 +34,20 @@ def test_the_demo_and_then_every_command_and_program_in_the_manual(tmp_path):
         shown = cli("demo", "--out", "demo").output
         verdicts = re.findall("(?:NOT )?VERIFIED", shown)
         assert verdicts == ["VERIFIED", "NOT VERIFIED"] * 2 and "None survives" in shown
-        for page in PAGES:
-            for block in blocks(page, "toml"):
+        for language, block in (found for page in PAGES for found in blocks(page)):
+            if language == "toml":
                 (tmp_path / "experiment.toml").write_text(block)
                 load_experiment("experiment.toml")
-            for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
-                if line.startswith("fedseal ") and not line.startswith("fedseal demo"):
-                    result = cli(*shortened(shlex.split(line, comments=True)[1:]))
-                    assert result.exit_code == 0, f"{line}\n{result.output}"
-            for program in blocks(page, "python"):
-                if not program.startswith("# examples/"):
-                    exec(program, {})
+            elif language == "python" and not block.startswith("# examples/"):
+                exec(block, {})
+            for line in re.findall("^fedseal (.*)", block.replace("\\\n", ""), re.MULTILINE):
+                result = cli(*shortened(shlex.split(line, comments=True)))
+                assert result.exit_code == 0, f"{line}\n{result.output}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_excerpts_are_from_the_examples_and_links_lead_somewhere(page):
-    for block in blocks(page, "python"):
+    for _, block in blocks(page):
         heading, *lines = block.splitlines()
         if heading.startswith("# examples/"):
             assert set(lines) <= set((ROOT / heading[2:]).read_text().splitlines())

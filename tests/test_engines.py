@@ -17,6 +17,7 @@ from fedseal.experiment.loading import load_experiment, merged
 from fedseal.experiment.parties import SCHEMES
 from fedseal.experiment.world import Own, build_world
 from fedseal.federation.training import Job
+from fedseal.models.dropout import give_dropout_a_generator
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SIZES = 37, 1, 21, 6
@@ -87,6 +88,23 @@ def test_a_users_model(dropout, takes_turns, two_threads, caplog):
     assert engine.stacks_heads and ("random numbers" in caplog.text) == takes_turns
     assert_trains_as_the_reference(engine, world, jobs)
     assert "cannot be stacked" in StackedEngine(world.model, world.recipe, 4).obstacle()
+
+
+def test_a_wide_layer_behind_pooling_and_dropout(two_threads):
+    torch.manual_seed(0)
+    front = nn.Conv2d(1, 16, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True), nn.Dropout(0.25)
+    model = nn.Sequential(*front, nn.Flatten(), nn.Linear(2304, 256), nn.ReLU(), nn.Linear(256, 10))
+    world, jobs = unequal_jobs({"scheme.name": "fedavg"}, model)
+    assert_trains_as_the_reference(BatchedEngine(world.model, world.recipe, 4, True), world, jobs)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_and_keeps_the_mean(share):
+    layer = nn.Dropout(share)
+    give_dropout_a_generator(layer).manual_seed(0)
+    dropped = layer(torch.ones(7, 3, 99, 101))
+    assert float((dropped == 0).float().mean()) == pytest.approx(share, abs=0.005)
+    assert float(dropped.mean()) == pytest.approx(1, abs=0.03)
 
 
 def test_auto_says_why_it_falls_back(caplog):

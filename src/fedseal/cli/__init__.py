@@ -1,5 +1,7 @@
 """The command line. Commands import their work late, so that help appears at once."""
 
+import sys
+
 import typer
 
 from fedseal.cli import attack, demo, export, report, reproduce, run, trace, verify
@@ -26,4 +28,5 @@ for command in (
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     app(prog_name="fedseal")

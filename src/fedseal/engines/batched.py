@@ -15,10 +15,12 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor, nn
 
+from fedseal.engines.cpu_layers import speed_up_layers
 from fedseal.engines.linear_heads import head_is_linear, train_linear_heads
 from fedseal.engines.reference import Item, ReferenceEngine, Result
 from fedseal.federation.training import Job, Recipe, Trainer
 from fedseal.models.channels_last import fastest_form
+from fedseal.models.threads import using_cores
 from fedseal.models.weights import Weights, device_of, load_weights
 
 _MAX_THREADS = 8  # beyond this they queue for the interpreter
@@ -44,7 +46,8 @@ class BatchedEngine(ReferenceEngine):
         fast, around = fastest_form(model, recipe.example)
         self._spares: SimpleQueue[Trainer] = SimpleQueue()
         for _ in range(self._threads):
-            self._trainer = Trainer(copy.deepcopy(fast), recipe, fused=True, around=around)
+            own = speed_up_layers(copy.deepcopy(fast)) if on_cpu else copy.deepcopy(fast)
+            self._trainer = Trainer(own, recipe, fused=True, around=around)
             self._spares.put(self._trainer)
         self._pool = ThreadPoolExecutor(self._threads, initializer=self._claim_cores)
 
@@ -75,19 +78,21 @@ class BatchedEngine(ReferenceEngine):
                 self._spares.put(trainer)
 
         running: deque[Future[Result]] = deque()
-        for item in items:
-            running.append(self._pool.submit(on_a_spare, item))
-            if len(running) > 2 * self._threads:
+        # The caller's idle threads would otherwise spin on the cores that the workers need.
+        with using_cores(self._cores // self._threads):
+            for item in items:
+                running.append(self._pool.submit(on_a_spare, item))
+                if len(running) > 2 * self._threads:
+                    yield running.popleft().result()
+            while running:
                 yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
 
     def train(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Weights]]:
         waiting = iter(jobs)
         while group := list(islice(waiting, self.group_size)):
             heads = self._train_heads(group)
             started = with_weights(group, heads) if heads else group
-            yield from zip(group, self._train_from(started, 1 if heads else 0))
+            yield from zip(group, self._train_from(started, 1 if heads else 0), strict=True)
 
     def _train_from(self, jobs: list[Job], phase: int) -> Iterator[Weights]:
         if phase == len(jobs[0].plan.phases):

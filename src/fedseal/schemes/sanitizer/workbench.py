@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fedseal.data.examples import Examples
 from fedseal.models.channels_last import fastest_form
 from fedseal.models.layout import Layout
+from fedseal.models.threads import using_cores
 from fedseal.models.weights import Weights, device_of, load_weights
 
 
@@ -18,7 +19,7 @@ class Workbench:
         self, model: nn.Module, layout: Layout, defence: Examples, seed: int, bf16: bool = False
     ) -> None:
         self.layout, self.defence, self.seed, self._bf16 = layout, defence, seed, bf16
-        self.device = device_of(model)
+        self.device, self._cores = device_of(model), torch.get_num_threads()
         self.example = defence.probe().to(self.device)
         self.shape = tuple(self.example.shape[1:])
         self.convolves = any(
@@ -37,7 +38,7 @@ class Workbench:
         """The context in which to call the model or a copy of it."""
         # Autocast's cache would go on serving weights that have since been changed.
         precision = torch.autocast(self.device.type, torch.bfloat16, self._bf16, False)
-        with precision, self._around():
+        with precision, self._around(), using_cores(self._cores):
             yield
 
     def batches(self, size: int, steps: int) -> Iterator[tuple[Tensor, Tensor]]:
