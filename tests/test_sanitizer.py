@@ -149,6 +149,7 @@ def test_the_whole_pipeline_on_each_architecture(tmp_path, name, width, caplog):
     }
     summary = run(tmp_path, TINY_SANITIZER, changes)
     assert "cannot be narrowed" not in caplog.text
+    assert ("undefended_asr_refreshed" in summary) == (name != "vit")
     before, after = (model_of(tmp_path, f) for f in (UNDEFENDED, "models/global.safetensors"))
     assert not torch.equal(next(before.parameters()), next(after.parameters()))
     verdict = fedseal.verify(tmp_path / "models/global.safetensors", key(tmp_path))

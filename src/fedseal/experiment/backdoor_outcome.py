@@ -1,17 +1,22 @@
 """What became of the clients' backdoors, and of the watermarks that took their place."""
 
 import copy
+from itertools import islice
 from typing import Any
+
+from torch import nn
+from torch.optim.swa_utils import update_bn
 
 from fedseal.evidence.queries import answering, ask_challenge, ask_environment, detection_rate
 from fedseal.evidence.statistics import THRESHOLD
 from fedseal.experiment.evaluation import Evaluator, mean
 from fedseal.experiment.parties import Parties
 from fedseal.experiment.world import World
-from fedseal.models.weights import load_weights
+from fedseal.models.weights import device_of, load_weights, weights_of
 from fedseal.schemes.sanitizer.server import SanitizerServerHalf
 
 Row = dict[str, Any]
+_REFRESHING_BATCH, _REFRESHING_STEPS = 64, 30
 
 
 def _means(rows: list[Row], *names: str) -> Row:
@@ -62,4 +67,16 @@ def query_marks(
         rates = list(evaluator.attack_success(server.unsanitised, world.test).values())
         means = _means(rates, "asr", "asr_with_target", "asr_any")
         found |= {f"undefended_{name}": value for name, value in means.items()}
+        if world.layout.has_batch_norm:
+            found["undefended_asr_refreshed"] = _asr_once_refreshed(unsanitised, world, evaluator)
     return found
+
+
+def _asr_once_refreshed(model: nn.Module, world: World, evaluator: Evaluator) -> float | None:
+    """Averaged BatchNorm statistics can hide a backdoor, until any clean training replaces them."""
+    assert world.defence
+    batches = world.defence.batches(_REFRESHING_BATCH)
+    whole = (images for images in islice(batches, _REFRESHING_STEPS) if len(images) > 1)
+    update_bn(whole, model, device_of(model))
+    rates = evaluator.attack_success(weights_of(model), world.test)
+    return mean([rate["asr"] for rate in rates.values()])

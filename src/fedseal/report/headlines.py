@@ -92,7 +92,10 @@ def _backdoors(summary: Summary) -> Headline:
         f"{percent(summary['asr'])} of images, and the strongest {percent(summary['asr_worst'])}."
     )
     if "undefended_asr" in summary:
-        text += f" Undefended, they steer {percent(summary['undefended_asr'])}."
+        text += f" Undefended, they steer {percent(summary['undefended_asr'])}"
+        if refreshed := summary.get("undefended_asr_refreshed"):
+            text += f", and {percent(refreshed)} with BatchNorm's statistics from clean images"
+        text += "."
     return Headline("Backdoors", text, survives)
 
 
