@@ -15,7 +15,7 @@ from fedseal.experiment.settings import Experiment
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SMALL = "data.source=sample data.max_per_client=20 data.max_test=50 model.width=16"
-SMALL += " federation.clients=2 federation.rounds=1 sanitizer.relearning_steps=1"
+SMALL += " federation.clients=3 federation.rounds=1 sanitizer.relearning_steps=1"
 
 
 def blocks(page):
