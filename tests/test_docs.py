@@ -55,6 +55,12 @@ def test_excerpts_are_from_the_examples_and_links_lead_somewhere(page):
         assert (page.parent / link).exists(), link
 
 
+@pytest.mark.parametrize("file", sorted(ROOT.glob("benchmarks/*.toml")), ids=lambda file: file.name)
+def test_the_recorded_runs_are_valid_experiments_that_the_results_name(file):
+    assert load_experiment(file) != Experiment()
+    assert f"benchmarks/{file.name}" in (ROOT / "docs/results.md").read_text(encoding="utf-8")
+
+
 def test_every_setting_preset_and_public_name_is_in_the_manual():
     settings = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
     names = [name.rpartition(".")[2] for name in Experiment.names()]

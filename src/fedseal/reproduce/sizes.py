@@ -60,15 +60,23 @@ def subnet_sizes(experiment: Experiment) -> dict[str, float]:
     }
 
 
+def _step_seconds(model: nn.Module, images: Tensor) -> float:
+    start = time.perf_counter()
+    logits(model(images)).sum().backward()
+    next(model.parameters()).cpu()  # waits for the device
+    return time.perf_counter() - start
+
+
 @cache
 def _seconds_an_image(blueprint: Blueprint, batch: int, device: str) -> float:
     with seeded(0, "estimate"):
-        model, images = blueprint.build().to(device), torch.rand(batch, *blueprint.shape).to(device)
-        for _ in range(2):  # the first step only warms up
-            start = time.perf_counter()
-            logits(model(images)).sum().backward()
-            next(model.parameters()).cpu()  # waits for the device
-    return (time.perf_counter() - start) / batch
+        model = blueprint.build().to(device)
+        _step_seconds(model, torch.rand(2, *blueprint.shape).to(device))  # only warms up
+        for size in (2, batch):
+            seconds = _step_seconds(model, torch.rand(size, *blueprint.shape).to(device))
+            if seconds > 0.2:  # so slow that a larger batch gains little, and would delay the plan
+                break
+    return seconds / size
 
 
 def rough_seconds(experiment: Experiment) -> float:
