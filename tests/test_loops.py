@@ -98,6 +98,9 @@ def test_sanitizer_passes_good_uploads_on_and_leaves_bad_ones_out(tmp_path):
     kept = sanitizer.inspect(sent, [sent | {"1.bias": sent["1.bias"] / 0}, good, None])
     assert list(kept) == [1]
     assert_close(kept[1], good, 0)
+    resumed = fedseal.Sanitizer(model, defence, clients=3, folder=tmp_path, resume=True)
+    fresh = sent | {"1.weight": 1.2 * sent["1.weight"]}
+    assert list(resumed.inspect(sent, [fresh, good])) == [0]  # the second is a replay
     normalised = shares([50], lambda images: images - 0.5)["datasets"][0]
     with pytest.raises(FedsealError, match=r"in \[0, 1\]"):
         fedseal.Sanitizer(model, normalised, clients=3, folder=tmp_path)

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from fedseal.attacks.heist import PAPER_TUNING, Attack, Heist, Loot
-from fedseal.data.examples import Examples
 from fedseal.federation.records import Phase
 from fedseal.federation.training import Optimisation
 from fedseal.models.layout import within
@@ -27,7 +26,8 @@ def at_rate(heist: Heist, rate: float) -> Loot:
 
 
 def for_steps(heist: Heist, steps: float) -> Loot:
-    data = _first(heist.more_data, int(steps) * _LARGE_BATCHES.batch_size)
+    positions = torch.arange(int(steps) * _LARGE_BATCHES.batch_size)
+    data = heist.more_data.subset(positions % len(heist.more_data))
     return Loot(heist.trained(heist.model, data, Phase("all", 1), _LARGE_BATCHES))
 
 
@@ -37,15 +37,11 @@ def new_head(heist: Heist, epochs: float) -> Loot:
 
 
 def distil(heist: Heist, epochs: float) -> Loot:
-    data = _first(heist.more_data, min(len(heist.more_data), _DISTILLED_EXAMPLES))
+    data = heist.more_data.first(_DISTILLED_EXAMPLES)
     taught = replace(data, labels=predict(heist.model, data.batches(128)).argmax(1).cpu())
     return Loot(
         heist.trained(_reset(heist.model, [""]), taught, Phase("all", int(epochs)), PAPER_TUNING)
     )
-
-
-def _first(data: Examples, count: int) -> Examples:
-    return data.subset(torch.arange(count) % len(data))
 
 
 def _reset(model: nn.Module, modules: list[str] | tuple[str, ...]) -> nn.Module:

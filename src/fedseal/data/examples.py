@@ -34,6 +34,9 @@ class Examples:
             self, labels=self.labels[positions], fetch=lambda some: self.fetch(positions[some])
         )
 
+    def first(self, most: int) -> "Examples":
+        return self.subset(torch.arange(min(most, len(self))))
+
     def inputs(self) -> Tensor:
         return self.fetch(torch.arange(len(self)))
 

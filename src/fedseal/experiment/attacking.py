@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fedseal.attacks.catalogue import ATTACKS
@@ -119,10 +118,6 @@ def _wins(rows: list[Row], untouched: Row) -> list[Row]:
     return sorted(wins, key=lambda win: win["cost"])
 
 
-def _first(data: Any, count: int) -> Any:
-    return data.subset(torch.arange(min(count, len(data))))
-
-
 class _Judge:
     def __init__(self, world: World, directory: RunDirectory, client: int) -> None:
         model, is_personal = world.model.eval(), bool(world.layout.head)
@@ -132,12 +127,12 @@ class _Judge:
         self.heist = Heist(
             model,
             replace(world.recipe, layout=layout),
-            _first(world.shares[client] if is_personal else world.spare, _THIEFS_EXAMPLES),
+            (world.shares[client] if is_personal else world.spare).first(_THIEFS_EXAMPLES),
             world.spare,
             [directory.personalised(c)[0] for c in others[: is_personal * (MOST_COLLUDERS - 1)]],
             load_key(directory.key(client)),
         )
-        self._test = _first(world.test, _TEST_EXAMPLES)
+        self._test = world.test.first(_TEST_EXAMPLES)
         self._mix = (world.shares[client] if is_personal else self._test).labels.bincount(
             minlength=world.layout.classes
         )

@@ -46,17 +46,14 @@ class Evaluator:
     def model_of(self, client: int) -> Weights:
         return self._parties.server.weights | self._parties.clients[client].private_weights()
 
-    def _first(self, count: int) -> Examples:
-        return self._world.test.subset(torch.arange(min(count, len(self._world.test))))
-
     def after_round(self, sampled: list[int]) -> dict[str, float | None]:
         """A quick estimate, from a few hundred test examples and some of the round's clients."""
-        parties, watched = self._parties, sampled[:_CURVE_CLIENTS]
+        parties, watched, test = self._parties, sampled[:_CURVE_CLIENTS], self._world.test
         measured: dict[str, float | None] = {}
-        own_mix, whole_test, _ = self.accuracies(watched, self._first(_CURVE_EXAMPLES))
+        own_mix, whole_test, _ = self.accuracies(watched, test.first(_CURVE_EXAMPLES))
         measured["accuracy"] = own_mix if self._world.layout.head else whole_test
         if parties.triggers:
-            rates = self.attack_success(parties.server.weights, self._first(100), _CURVE_CLIENTS)
+            rates = self.attack_success(parties.server.weights, test.first(100), _CURVE_CLIENTS)
             measured["asr"] = mean([rate["asr"] for rate in rates.values()])
         if parties.keys and parties.keys[0].mark:
             marks = [(parties.keys[client].mark, self.model_of(client)) for client in watched]
@@ -94,9 +91,7 @@ class Evaluator:
         pieces = list(self._engine.map(features_of, _chunks(test)))
         features = [torch.cat(parts) for parts in zip(*filter(None, pieces))]
         if not all(pieces):  # every client's model must run whole, so each gets a sample
-            test = test.subset(
-                torch.arange(min(len(test), max(500, 4 * len(test) // len(clients))))
-            )
+            test = test.first(max(500, 4 * len(test) // len(clients)))
             features = []
 
         def answers_of(trainer: Trainer, client: int) -> Tensor:

@@ -10,7 +10,7 @@ from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.evaluation import Evaluator, mean, spaced
 from fedseal.experiment.parties import Parties
 from fedseal.experiment.world import World
-from fedseal.models.weights import load_weights
+from fedseal.models.weights import aliases_of, load_weights
 from fedseal.schemes.sanitizer.server import SanitizerServerHalf
 from fedseal.storage import tensors_to_bytes, write_atomically
 
@@ -31,12 +31,12 @@ def save_results(directory: RunDirectory, world: World, parties: Parties) -> Non
     load_weights(model, parties.server.weights)
     directory.save_model(directory.global_model, model, world.blueprint)
     if layout.head:
-        stored = model.state_dict(keep_vars=True)
-        first_name = {id(stored[name]): name for name in layout.head}
-        aliases = {name: first_name[id(t)] for name, t in stored.items() if id(t) in first_name}
+        aliases = {name: first for name, first in aliases_of(model).items() if first in layout.head}
         for client, half in enumerate(parties.clients):
             head = half.private_weights()
-            content = tensors_to_bytes({name: head[first] for name, first in aliases.items()}, {})
+            content = tensors_to_bytes(
+                head | {name: head[first] for name, first in aliases.items()}, {}
+            )
             write_atomically(directory.head(client), content, secret=True)
 
 

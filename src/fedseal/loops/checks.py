@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedseal.errors import FedsealError
 from fedseal.federation.screening import Screening
 from fedseal.models.layout import examine
-from fedseal.models.weights import Weights, tensors_of
+from fedseal.models.weights import Weights
 from fedseal.schemes.robwe.enrolment import capacity_problems
 from fedseal.schemes.robwe.settings import RobWESettings
 from fedseal.settings import MAX_CLIENTS, Settings
@@ -50,13 +50,6 @@ def settings_from(
     return kind.checked({**paper, **own} if preset == "paper" else own), Screening.checked(
         screening
     )
-
-
-def aliases_of(model: nn.Module) -> dict[str, str]:
-    """For each further name of a shared tensor, its first."""
-    first = {id(tensor): name for name, tensor in tensors_of(model).items()}
-    stored = model.state_dict(keep_vars=True)
-    return {name: first[id(t)] for name, t in stored.items() if first[id(t)] != name}
 
 
 def require_form(weights: Mapping[str, Tensor], expected: Weights, subject: str) -> None:

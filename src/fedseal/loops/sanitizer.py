@@ -15,9 +15,9 @@ from fedseal.evidence.registry import Commitment, Registry
 from fedseal.federation.records import Upload
 from fedseal.federation.screening import Screen, clip_factor
 from fedseal.federation.server import log_refusal
-from fedseal.loops.checks import aliases_of, require_clients, require_form, settings_from
+from fedseal.loops.checks import require_clients, require_form, settings_from
 from fedseal.models.layout import find_layout
-from fedseal.models.weights import Weights, load_weights, weights_of
+from fedseal.models.weights import Weights, aliases_of, load_weights, weights_of
 from fedseal.schemes.sanitizer.enrolment import make_keys
 from fedseal.schemes.sanitizer.procedure import Procedure
 from fedseal.schemes.sanitizer.settings import PAPER, SanitizerSettings
@@ -76,6 +76,7 @@ class Sanitizer:
             state = unpack(read_bytes(self._checkpoint, "checkpoint"), str(self._checkpoint))
             self._round = state["round"]
             self._procedure.inspector.load_state(state["searches"])
+            self._screen.load_state(state["seen"])
 
     def inspect(
         self, sent: StateDict, uploads: Mapping[int, StateDict] | Sequence[StateDict]
@@ -99,7 +100,8 @@ class Sanitizer:
         self._procedure.inspector.settle(self._round, before)
         self._screen.next_round()
         self._round += 1
-        state = {"round": self._round, "searches": self._procedure.inspector.state()}
+        searches = self._procedure.inspector.state()
+        state = {"round": self._round, "searches": searches, "seen": self._screen.state()}
         write_atomically(self._checkpoint, pack(state), secret=True)
         return accepted
 

@@ -1,7 +1,7 @@
 """Where marks go: a private mark's layers, and the disjoint slices of the common mark."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
@@ -12,6 +12,7 @@ from fedseal.errors import FedsealError
 from fedseal.marks import expansion
 from fedseal.marks.record import Bytes32, Record
 from fedseal.marks.weight_mark import Segment, WeightMark
+from fedseal.models.layout import Shapes
 from fedseal.settings import MAX_BITS, MAX_CLIENTS
 
 MIN_BITS = 20
@@ -19,7 +20,6 @@ MIN_BITS = 20
 USUAL_BITS = 100
 _WEIGHTS_A_SLICE_BIT = 10
 _MAX_SLICE_WEIGHTS = 1 << 28
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 def split_bits(bits: int, sizes: Sequence[int]) -> list[int]:

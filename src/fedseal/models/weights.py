@@ -18,6 +18,13 @@ def tensors_of(model: nn.Module) -> Weights:
     return dict(first.values())
 
 
+def aliases_of(model: nn.Module) -> dict[str, str]:
+    """For each further name of a shared tensor, its first."""
+    first = {id(tensor): name for name, tensor in tensors_of(model).items()}
+    stored = model.state_dict(keep_vars=True)
+    return {name: first[id(t)] for name, t in stored.items() if first[id(t)] != name}
+
+
 def weights_of(model: nn.Module, names: Iterable[str] | None = None) -> Weights:
     tensors = tensors_of(model)
     return {
