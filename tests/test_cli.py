@@ -4,9 +4,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from support import cli, key
+
+from fedseal.cli import console
 
 
 def test_verify_has_three_exit_codes(robwe, tmp_path):
@@ -76,3 +79,12 @@ def test_output_survives_a_terminal_that_has_only_ascii(tmp_path):
     narrow = os.environ | {"PYTHONIOENCODING": "ascii"}
     shown = subprocess.check_output([sys.executable, "-m", "fedseal", *words], env=narrow)
     assert b"\\xb1 is the deviation" in shown
+
+
+def test_time_left_starts_afresh_when_a_further_run_repeats_a_stage(monkeypatch, capsys):
+    clock = iter([0, 5, 1000, 1020])
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    with console.progress() as show:
+        for done in (1, 3, 1, 2):
+            show("Relearning", done, 3)
+    assert capsys.readouterr().err == "Relearning 2/3, 0:00:20 left\n"

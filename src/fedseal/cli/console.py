@@ -90,10 +90,12 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
     def show(stage: str, done: int, total: int) -> None:
         nonlocal last_line
         now = time.monotonic()
-        if stage not in stages or done == 0:
-            task = stages[stage][0] if stage in stages else bars.add_task(stage)
-            stages[stage] = task, now, done
+        if stage not in stages:
+            stages[stage] = bars.add_task(stage), now, done
         task, began, first = stages[stage]
+        if done == 0 or done < bars.tasks[task].completed:  # the same stage of a further run
+            task, began, first = stages[stage] = task, now, done
+            bars.reset(task)
         bars.update(task, completed=done, total=total)
         if not err.is_terminal and first < done < total and now > last_line + _PLAIN_EVERY_SECONDS:
             left = timedelta(seconds=round((now - began) / (done - first) * (total - done)))
