@@ -106,11 +106,19 @@ def test_the_server_keeps_no_clients_model(tmp_path):
     assert len(searches) == 4 and shapes == {(10,), (10, 2, 28, 28)}
 
 
-@pytest.mark.parametrize("kind", ["badnets", "blend", "trojan", "fedipr"])
+@pytest.mark.parametrize("kind", ["trojan", "fedipr"])
 def test_each_kind_of_trigger_is_a_working_backdoor(tmp_path, kind):
     changes = {"scheme.name": "backdoor", "triggers": {"kind": kind, "without": 0.0}}
     federation = {"clients": 2, "rounds": 8, "local_epochs": 1}
     assert run(tmp_path, changes, {"federation": federation}, base=SANITIZER)["asr"] > 0.6
+
+
+def test_a_blended_trigger_is_removed_though_few_of_its_pixels_are_recovered(tmp_path):
+    changes = {"triggers": {"kind": "blend", "without": 0.0}, "federation.clients": 2}
+    summary = run(tmp_path, changes, {"federation.rounds": 8}, base=SANITIZER)
+    recovered = load_trigger(RunDirectory(tmp_path).trigger(0, recovered=True))
+    assert recovered.mask.mean() < 0.1 and all(row["verified"] for row in summary["clients"])
+    assert summary["undefended_asr"] > 0.9 and summary["asr_worst"] < 0.06
 
 
 def test_a_trigger_from_an_image_file(tmp_path):

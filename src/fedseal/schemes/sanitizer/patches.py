@@ -1,4 +1,4 @@
-"""Searching among dense, square patches, where recovery's thin masks fall short.
+"""Searching among dense patches and faint veils, where recovery's thin masks fall short.
 
 In a convolutional network, recovery that began before a backdoor formed stays on faint patterns
 all over the image, and one that succeeds finds a few pixels in several places.
@@ -16,6 +16,7 @@ from fedseal.schemes.sanitizer.workbench import Workbench
 _STEPS, _IMAGES, _AT_ONCE = 8, 4, 32
 _DRAWN_FOR_RESTARTS, _DRAWN_FOR_SCOUTS, _DRAWN_FOR_VARIANTS = 128, 1024, 512
 _LEADERS, _VARIANTS = 8, 96
+_VEIL_OPACITY = 0.1
 
 
 def restart_from_patches(search: Search, model: nn.Module, bench: Workbench) -> None:
@@ -49,7 +50,25 @@ def variants_of(trigger: Trigger, model: nn.Module, bench: Workbench) -> Tensor:
     nearby = _drawn(within, _DRAWN_FOR_VARIANTS, bench)
     patches, chances = _best_for(trigger.target, nearby, model, bench)
     works = (chances >= chances.median().clamp(max=0.5)).view(-1, 1, 1, 1)
-    return patches.where(works, torch.cat([trigger.mask, trigger.pattern]).to(patches))
+    patches = patches.where(works, torch.cat([trigger.mask, trigger.pattern]).to(patches))
+    # In a convolutional network a patch too is recovered in pieces, so that is no sign of a blend.
+    if _is_scattered(trigger.mask) and not bench.convolves:
+        patches[_VARIANTS // 2 :] = _veils(trigger, _VARIANTS // 2, model, bench)
+    return patches
+
+
+def _is_scattered(mask: Tensor) -> bool:
+    """Whether no square of a quarter of the side holds a third of the mask."""
+    side = max(1, min(mask.shape[1:]) // 4)
+    return bool(F.avg_pool2d(mask, side, 1).max() * side**2 < mask.sum() / 3)
+
+
+def _veils(trigger: Trigger, count: int, model: nn.Module, bench: Workbench) -> Tensor:
+    """Faint patterns over the whole image: of a blended trigger, recovery finds a few pixels."""
+    noise = torch.rand(count, *bench.shape).round()
+    masks = torch.full_like(noise[:, :1], _VEIL_OPACITY)
+    veils = torch.cat([masks, trigger.stamp(noise)], 1).to(bench.device)
+    return _sharpened(veils, torch.full((count,), trigger.target), model, bench)[0]
 
 
 def _best_for(
