@@ -46,7 +46,9 @@ class BatchedEngine(ReferenceEngine):
         fast, around = fastest_form(model, recipe.example)
         self._spares: SimpleQueue[Trainer] = SimpleQueue()
         for _ in range(self._threads):
-            own = speed_up_layers(copy.deepcopy(fast)) if on_cpu else copy.deepcopy(fast)
+            own = copy.deepcopy(fast)
+            if on_cpu:
+                speed_up_layers(own)
             self._trainer = Trainer(own, recipe, fused=True, around=around)
             self._spares.put(self._trainer)
         self._pool = ThreadPoolExecutor(self._threads, initializer=self._claim_cores)

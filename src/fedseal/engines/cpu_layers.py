@@ -10,7 +10,7 @@ from torch.nn import functional as F
 _LEAST_WEIGHTS = 1 << 19  # below this, the detour through Python costs what it saves
 
 
-def speed_up_layers(model: nn.Module) -> nn.Module:
+def speed_up_layers(model: nn.Module) -> None:
     """Changes the model, so it must be a private copy."""
     # On AMD's processors MKL leaves AVX-512 unused, and oneDNN multiplies twice as fast.
     has_wide_vectors = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -20,7 +20,6 @@ def speed_up_layers(model: nn.Module) -> nn.Module:
             module.forward = partial(_linear, module)  # type: ignore[method-assign]
         elif type(module) in (nn.MaxPool2d, nn.Dropout):
             module.register_forward_hook(_keep_gradient_channels_last)
-    return model
 
 
 def _keep_gradient_channels_last(_: nn.Module, __: Any, output: Any) -> None:
