@@ -106,7 +106,7 @@ def test_the_server_keeps_no_clients_model(tmp_path):
     assert len(searches) == 4 and shapes == {(10,), (10, 2, 28, 28)}
 
 
-@pytest.mark.parametrize("kind", ["trojan", "fedipr"])
+@pytest.mark.parametrize("kind", ["badnets", "blend", "trojan", "fedipr"])
 def test_each_kind_of_trigger_is_a_working_backdoor(tmp_path, kind):
     changes = {"scheme.name": "backdoor", "triggers": {"kind": kind, "without": 0.0}}
     federation = {"clients": 2, "rounds": 8, "local_epochs": 1}
