@@ -48,20 +48,20 @@ class RoundsWithoutEvaluation(FederatedAveraging):
         return super().get_next_central_contexts(model, iteration + 1, *rest, **named)
 
 
-def pfl(world):
-    network = copy.deepcopy(world.model)
+def pfl(setup):
+    network = copy.deepcopy(setup.model)
     model = PyTorchModel(network, torch.optim.SGD, torch.optim.SGD(network.parameters(), 1.0))
     # pfl keeps images as NHWC and transposes them in the model, which makes them channels-last.
     users = [
         (share.inputs().contiguous(memory_format=torch.channels_last), share.labels)
-        for share in world.shares
+        for share in setup.shares
     ]
     draw = random.Random(0)
     clients = FederatedDataset(lambda at: Dataset(users[at]), lambda: draw.randrange(len(users)))
 
     def accuracy():
-        answers = predict(network, world.test.batches(128)).argmax(1).cpu()
-        return float((answers == world.test.labels).float().mean())
+        answers = predict(network, setup.test.batches(128)).argmax(1).cpu()
+        return float((answers == setup.test.labels).float().mean())
 
     while True:
         RoundsWithoutEvaluation().run(

@@ -13,33 +13,33 @@ from fedseal.experiment.evaluation import Evaluator
 from fedseal.experiment.loading import load_experiment, merged
 from fedseal.experiment.parties import SCHEMES
 from fedseal.experiment.runner import train_round
+from fedseal.experiment.setup import UserInputs, build_setup
 from fedseal.experiment.timing import Timing
-from fedseal.experiment.world import Own, build_world
 from fedseal.federation.sampling import sample_clients
 
 
 def world_of(*settings, model=None):
-    return build_world(load_experiment(merged(*settings)), Own(model))
+    return build_setup(load_experiment(merged(*settings)), UserInputs(model))
 
 
-def sampled(world, round):
-    federation = world.experiment.federation
-    return sample_clients(federation.clients, federation.fraction, world.experiment.seed, round)
+def sampled(setup, round):
+    federation = setup.experiment.federation
+    return sample_clients(federation.clients, federation.fraction, setup.experiment.seed, round)
 
 
-def ours(world):
+def ours(setup):
     """A contender trains a round each time it is asked, and gives a function for its accuracy."""
-    experiment = world.experiment
-    parties = SCHEMES[experiment.scheme.name](world, Secrets(None, experiment.seed))
+    experiment = setup.experiment
+    parties = SCHEMES[experiment.scheme.name](setup, Secrets(None, experiment.seed))
     engine = choose_engine(
-        experiment.engine, world.model, world.recipe, len(sampled(world, 0)), True
+        experiment.engine, setup.model, setup.recipe, len(sampled(setup, 0)), True
     )
-    evaluator = Evaluator(world, parties, engine)
+    evaluator = Evaluator(setup, parties, engine)
     with closing(engine):
         while True:
-            clients = sampled(world, parties.server.round)
+            clients = sampled(setup, parties.server.round)
             train_round(parties, engine, clients, Timing(Path()))
-            yield lambda clients=clients: evaluator.accuracies(clients, world.test)[0]
+            yield lambda clients=clients: evaluator.accuracies(clients, setup.test)[0]
 
 
 def race(contenders, rounds):

@@ -42,24 +42,24 @@ def train_part(model, data, head, epochs):
             optimiser.step()
 
 
-def plain_fedrep(world):
-    heads, shared = {}, copy.deepcopy(world.model).train()
+def plain_fedrep(setup):
+    heads, shared = {}, copy.deepcopy(setup.model).train()
 
     def accuracy():
         rates = []
         for client in models:
             shared.fc3 = heads[client]
-            answers = predict(shared, world.test.batches(128)).argmax(1).cpu()
-            mix = world.shares[client].labels.bincount(minlength=10)
-            rates.append(accuracy_on_mix(answers, world.test.labels, mix))
+            answers = predict(shared, setup.test.batches(128)).argmax(1).cpu()
+            mix = setup.shares[client].labels.bincount(minlength=10)
+            rates.append(accuracy_on_mix(answers, setup.test.labels, mix))
         return fmean(rates)
 
-    for round in range(world.experiment.federation.rounds):
-        models = {client: copy.deepcopy(shared) for client in sampled(world, round)}
+    for round in range(setup.experiment.federation.rounds):
+        models = {client: copy.deepcopy(shared) for client in sampled(setup, round)}
         for client, model in models.items():
             model.fc3 = heads.setdefault(client, model.fc3)
-            train_part(model, world.shares[client], head=True, epochs=10)
-            train_part(model, world.shares[client], head=False, epochs=1)
+            train_part(model, setup.shares[client], head=True, epochs=10)
+            train_part(model, setup.shares[client], head=False, epochs=1)
         states = [model.state_dict() for model in models.values()]
         body = [name for name in states[0] if not name.startswith("fc3")]
         shared.load_state_dict({n: sum(s[n] for s in states) / len(states) for n in body}, False)

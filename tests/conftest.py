@@ -18,7 +18,7 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """The longest go first, so that no worker is left alone with them at the end."""
-    items.sort(key=lambda item: item.path.stem not in ("test_docs", "test_flower_processes"))
+    items.sort(key=lambda item: item.path.stem not in ("test_docs", "test_processes"))
 
 
 def _shared_run(factory, name, experiment):

@@ -19,7 +19,7 @@ from fedseal.cli import app
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.loading import load_experiment, merged
 from fedseal.experiment.runner import execute
-from fedseal.experiment.world import Own
+from fedseal.experiment.setup import UserInputs
 from fedseal.models.build import Blueprint
 
 ROOT = Path(__file__).parent.parent
@@ -60,7 +60,7 @@ TINY_SANITIZER = {
 def run(folder, *changes, base=TINY, resume=False, **own):
     """As `fedseal.run`, without the report, which takes longer than a tiny run."""
     experiment = load_experiment(merged(base, *changes))
-    return execute(experiment, RunDirectory(folder), resume, Own(**own), report=False)
+    return execute(experiment, RunDirectory(folder), resume, UserInputs(**own), report=False)
 
 
 def cli(*words):

@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from fedseal.errors import CannotCheck as CannotCheck
     from fedseal.errors import FedsealError as FedsealError
     from fedseal.evidence.verdict import Verdict as Verdict
-    from fedseal.evidence.verification import trace as trace
     from fedseal.evidence.verification import verify as verify
     from fedseal.experiment.attacking import attack as attack
     from fedseal.experiment.directory import export as export
     from fedseal.experiment.runner import run as run
+    from fedseal.fingerprints.tracing import trace as trace
     from fedseal.loops.checks import check_model as check_model
     from fedseal.loops.robwe_client import RobWEClient as RobWEClient
     from fedseal.loops.robwe_server import RobWEServer as RobWEServer
@@ -34,7 +34,7 @@ _HOMES = {
     "export": "experiment.directory",
     "run": "experiment.runner",
     "sample_data": "data.sources",
-    "trace": "evidence.verification",
+    "trace": "fingerprints.tracing",
     "verify": "evidence.verification",
 }
 __all__ = list(_HOMES)

@@ -12,22 +12,22 @@ import numpy as np
 import torch
 
 
-def derive(seed: int, *labels: object) -> int:
+def derive_seed(seed: int, *labels: object) -> int:
     return int.from_bytes(hashlib.sha256(repr((seed, *labels)).encode()).digest()[:7])
 
 
 def generator(seed: int, *labels: object) -> torch.Generator:
-    return torch.Generator().manual_seed(derive(seed, *labels))
+    return torch.Generator().manual_seed(derive_seed(seed, *labels))
 
 
 def numpy_generator(seed: int, *labels: object) -> np.random.Generator:
-    return np.random.default_rng(derive(seed, *labels))
+    return np.random.default_rng(derive_seed(seed, *labels))
 
 
 @contextmanager
 def seeded(seed: int, *labels: object) -> Iterator[None]:
     """Seed the global generators that users' models and data sets draw from, then put them back."""
-    value = derive(seed, *labels)
+    value = derive_seed(seed, *labels)
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices, device_type="cuda"):

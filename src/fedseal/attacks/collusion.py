@@ -2,22 +2,22 @@
 
 import torch
 
-from fedseal.attacks.heist import Attack, Heist, Loot
+from fedseal.attacks.context import Attack, AttackContext, AttackedModel
 from fedseal.models.weights import weights_of
 
 MOST_COLLUDERS = 8
 
 
-def average(heist: Heist, colluders: float) -> Loot:
-    own = weights_of(heist.model)
-    models = [own, *heist.accomplices[: int(colluders) - 1]]
+def average(context: AttackContext, colluders: float) -> AttackedModel:
+    own = weights_of(context.model)
+    models = [own, *context.accomplices[: int(colluders) - 1]]
     floats = [name for name, tensor in own.items() if tensor.is_floating_point()]
     means = {name: torch.stack([model[name].cpu() for model in models]).mean(0) for name in floats}
-    return Loot(heist.holding(means))
+    return AttackedModel(context.with_weights(means))
 
 
-def _has_accomplices(heist: Heist) -> bool:
-    return bool(heist.accomplices)
+def _has_accomplices(context: AttackContext) -> bool:
+    return bool(context.accomplices)
 
 
 ATTACKS = [

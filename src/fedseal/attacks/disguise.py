@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedseal.attacks.heist import Attack, Heist, Loot
+from fedseal.attacks.context import Attack, AttackContext, AttackedModel
 from fedseal.models.weights import device_of, load_weights, predict, weights_of
 from fedseal.schemes.sanitizer.subnet import dependency_graph
 
@@ -46,13 +46,15 @@ def _transform(members: list[tuple[Any, bool]], order: Tensor, scale: Tensor) ->
             module.weight.copy_((columns[:, order] / scale[:, None]).view_as(module.weight))
 
 
-def disguise(heist: Heist, most_scale: float) -> Loot:
-    recipe = heist.recipe
-    return Loot(disguised(heist.model, recipe.example, recipe.layout.last_layer, most_scale))
+def disguise(context: AttackContext, most_scale: float) -> AttackedModel:
+    recipe = context.recipe
+    return AttackedModel(
+        disguised(context.model, recipe.example, recipe.layout.last_layer, most_scale)
+    )
 
 
-def _takes_floats(heist: Heist) -> bool:
-    return heist.recipe.example.is_floating_point()
+def _takes_floats(context: AttackContext) -> bool:
+    return context.recipe.example.is_floating_point()
 
 
 ATTACKS = [Attack("permutation", "largest rescaling", (1, 10), disguise, _takes_floats)]

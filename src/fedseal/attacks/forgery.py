@@ -24,7 +24,7 @@ def forge(weights: Weights, victim: Key) -> Key:
     placement = canonical({"segments": [segment.plain()]})
     for attempt in count():
         secret = attempt.to_bytes(expansion.SECRET_BYTES)
-        seed = expansion.derive(secret, placement)
+        seed = expansion.derive_secret(secret, placement)
         bits = expansion.stream(seed, "bits", MIN_BITS).translate(_PARITY)
         if bits == expansion.stream(seed, "matrix/0", MIN_BITS).translate(_IS_POSITIVE):
             break

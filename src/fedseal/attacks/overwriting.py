@@ -2,29 +2,29 @@
 
 import torch
 
-from fedseal.attacks.heist import PAPER_TUNING, Attack, Heist, Loot
+from fedseal.attacks.context import PAPER_TUNING, Attack, AttackContext, AttackedModel
 from fedseal.data.examples import from_tensors
 from fedseal.federation.records import Phase
 from fedseal.marks.challenge import Challenge
-from fedseal.marks.expansion import derive
+from fedseal.marks.expansion import derive_secret
 from fedseal.marks.weight_mark import WeightMark
 from fedseal.models.weights import weights_of
 
 
-def overwrite(heist: Heist, marks: float) -> Loot:
-    secrets = [derive(bytes(32), f"thief/{number}") for number in range(int(marks))]
-    if heist.key.mark:
-        weights = weights_of(heist.model)
+def overwrite(context: AttackContext, marks: float) -> AttackedModel:
+    secrets = [derive_secret(bytes(32), f"thief/{number}") for number in range(int(marks))]
+    if context.key.mark:
+        weights = weights_of(context.model)
         for secret in secrets:
-            WeightMark(secret=secret, segments=heist.key.mark.segments).project(weights)
-        return Loot(heist.holding(weights))
-    assert heist.key.challenge
-    form = heist.key.challenge.plain(without={"secret"})
+            WeightMark(secret=secret, segments=context.key.mark.segments).project(weights)
+        return AttackedModel(context.with_weights(weights))
+    assert context.key.challenge
+    form = context.key.challenge.plain(without={"secret"})
     challenges = [Challenge(secret=secret, **form) for secret in secrets]
-    inputs = torch.cat([heist.data.inputs().cpu(), *(own.images() for own in challenges)])
-    labels = torch.cat([heist.data.labels, *(own.labels() for own in challenges)])
-    return Loot(
-        heist.trained(heist.model, from_tensors(inputs, labels), Phase("all", 15), PAPER_TUNING)
+    inputs = torch.cat([context.data.inputs().cpu(), *(own.images() for own in challenges)])
+    labels = torch.cat([context.data.labels, *(own.labels() for own in challenges)])
+    return AttackedModel(
+        context.trained(context.model, from_tensors(inputs, labels), Phase("all", 15), PAPER_TUNING)
     )
 
 

@@ -1,29 +1,29 @@
 """Pruning: of the smallest weights, or of whole neurons and channels."""
 
-from fedseal.attacks.heist import Attack, Heist, Loot
+from fedseal.attacks.context import Attack, AttackContext, AttackedModel
 from fedseal.models.weights import device_of, weights_of
 from fedseal.schemes.sanitizer import subnet
 
 
-def by_magnitude(heist: Heist, share: float) -> Loot:
+def by_magnitude(context: AttackContext, share: float) -> AttackedModel:
     """In each matrix and kernel."""
-    weights = weights_of(heist.model, heist.recipe.layout.trained)
+    weights = weights_of(context.model, context.recipe.layout.trained)
     for tensor in (tensor for tensor in weights.values() if tensor.ndim > 1):
         tensor.view(-1)[tensor.abs().flatten().argsort()[: round(share * tensor.numel())]] = 0
-    return Loot(heist.holding(weights))
+    return AttackedModel(context.with_weights(weights))
 
 
-def by_unit(heist: Heist, share: float) -> Loot:
+def by_unit(context: AttackContext, share: float) -> AttackedModel:
     """The units are cut out, so the layers change shape."""
-    example = heist.recipe.example.to(device_of(heist.model))
-    units = subnet.find_units(heist.model, example, heist.recipe.layout.last_layer)
-    selection = subnet.select(units, weights_of(heist.model), 1 - share, least=1)
-    return Loot(subnet.narrow(heist.model, selection, example))
+    example = context.recipe.example.to(device_of(context.model))
+    units = subnet.find_units(context.model, example, context.recipe.layout.last_layer)
+    selection = subnet.select(units, weights_of(context.model), 1 - share, least=1)
+    return AttackedModel(subnet.narrow(context.model, selection, example))
 
 
-def _can_be_cut(heist: Heist) -> bool:
+def _can_be_cut(context: AttackContext) -> bool:
     try:
-        by_unit(heist, 0.5).model(heist.recipe.example.to(device_of(heist.model)))
+        by_unit(context, 0.5).model(context.recipe.example.to(device_of(context.model)))
     except Exception:  # tracing fails in as many ways as there are models
         return False
     return True

@@ -6,11 +6,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fedseal.attacks.heist import Attack, Heist, Loot
+from fedseal.attacks.context import Attack, AttackContext, AttackedModel
 from fedseal.data.folders import pixels
 
 
-def recompress(heist: Heist, quality: float) -> Loot:
+def recompress(context: AttackContext, quality: float) -> AttackedModel:
     def through_jpeg(image: Tensor) -> Tensor:
         file, rows = io.BytesIO(), (255 * image).round().byte().permute(1, 2, 0).squeeze(2)
         Image.fromarray(rows.numpy()).save(file, "JPEG", quality=int(quality))
@@ -19,19 +19,19 @@ def recompress(heist: Heist, quality: float) -> Loot:
     def gate(images: Tensor) -> Tensor:
         return torch.stack([through_jpeg(image) for image in images.cpu()]).to(images.device)
 
-    return Loot(heist.model, gate)
+    return AttackedModel(context.model, gate)
 
 
-def add_noise(heist: Heist, deviation: float) -> Loot:
-    return Loot(heist.model, lambda x: (x + deviation * torch.randn_like(x)).clamp(0, 1))
+def add_noise(context: AttackContext, deviation: float) -> AttackedModel:
+    return AttackedModel(context.model, lambda x: (x + deviation * torch.randn_like(x)).clamp(0, 1))
 
 
-def _is_queried(heist: Heist) -> bool:
-    return heist.key.challenge is not None
+def _is_queried(context: AttackContext) -> bool:
+    return context.key.challenge is not None
 
 
-def _fits_jpeg(heist: Heist) -> bool:
-    return _is_queried(heist) and heist.recipe.example.shape[1] in (1, 3)
+def _fits_jpeg(context: AttackContext) -> bool:
+    return _is_queried(context) and context.recipe.example.shape[1] in (1, 3)
 
 
 ATTACKS = [

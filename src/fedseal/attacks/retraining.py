@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from fedseal.attacks.heist import PAPER_TUNING, Attack, Heist, Loot
+from fedseal.attacks.context import PAPER_TUNING, Attack, AttackContext, AttackedModel
 from fedseal.federation.records import Phase
 from fedseal.federation.training import Optimisation
 from fedseal.models.layout import within
@@ -16,31 +16,37 @@ _LARGE_BATCHES = Optimisation(batch_size=64, lr=0.01, momentum=0.9)
 _DISTILLED_EXAMPLES = 5000
 
 
-def for_rounds(heist: Heist, rounds: float) -> Loot:
-    return Loot(heist.trained(heist.model, heist.data, Phase("all", int(rounds)), PAPER_TUNING))
+def for_rounds(context: AttackContext, rounds: float) -> AttackedModel:
+    return AttackedModel(
+        context.trained(context.model, context.data, Phase("all", int(rounds)), PAPER_TUNING)
+    )
 
 
-def at_rate(heist: Heist, rate: float) -> Loot:
+def at_rate(context: AttackContext, rate: float) -> AttackedModel:
     sgd = PAPER_TUNING.model_copy(update={"lr": rate})
-    return Loot(heist.trained(heist.model, heist.data, Phase("all", 5), sgd))
+    return AttackedModel(context.trained(context.model, context.data, Phase("all", 5), sgd))
 
 
-def for_steps(heist: Heist, steps: float) -> Loot:
+def for_steps(context: AttackContext, steps: float) -> AttackedModel:
     positions = torch.arange(int(steps) * _LARGE_BATCHES.batch_size)
-    data = heist.more_data.subset(positions % len(heist.more_data))
-    return Loot(heist.trained(heist.model, data, Phase("all", 1), _LARGE_BATCHES))
+    data = context.more_data.subset(positions % len(context.more_data))
+    return AttackedModel(context.trained(context.model, data, Phase("all", 1), _LARGE_BATCHES))
 
 
-def new_head(heist: Heist, epochs: float) -> Loot:
-    model = _reset(heist.model, heist.recipe.layout.head_modules)
-    return Loot(heist.trained(model, heist.data, Phase("head", int(epochs)), PAPER_TUNING))
+def new_head(context: AttackContext, epochs: float) -> AttackedModel:
+    model = _reset(context.model, context.recipe.layout.head_modules)
+    return AttackedModel(
+        context.trained(model, context.data, Phase("head", int(epochs)), PAPER_TUNING)
+    )
 
 
-def distil(heist: Heist, epochs: float) -> Loot:
-    data = heist.more_data.first(_DISTILLED_EXAMPLES)
-    taught = replace(data, labels=predict(heist.model, data.batches(128)).argmax(1).cpu())
-    return Loot(
-        heist.trained(_reset(heist.model, [""]), taught, Phase("all", int(epochs)), PAPER_TUNING)
+def distil(context: AttackContext, epochs: float) -> AttackedModel:
+    data = context.more_data.first(_DISTILLED_EXAMPLES)
+    taught = replace(data, labels=predict(context.model, data.batches(128)).argmax(1).cpu())
+    return AttackedModel(
+        context.trained(
+            _reset(context.model, [""]), taught, Phase("all", int(epochs)), PAPER_TUNING
+        )
     )
 
 

@@ -5,26 +5,28 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fedseal.attacks.heist import Attack, Heist, Loot
+from fedseal.attacks.context import Attack, AttackContext, AttackedModel
 from fedseal.models.weights import weights_of
 
 
-def _each_matrix(heist: Heist, change: Callable[[Tensor], Tensor]) -> Loot:
-    weights = weights_of(heist.model, heist.recipe.layout.trained)
-    return Loot(heist.holding({name: change(t) for name, t in weights.items() if t.ndim > 1}))
+def _each_matrix(context: AttackContext, change: Callable[[Tensor], Tensor]) -> AttackedModel:
+    weights = weights_of(context.model, context.recipe.layout.trained)
+    return AttackedModel(
+        context.with_weights({name: change(t) for name, t in weights.items() if t.ndim > 1})
+    )
 
 
-def quantise(heist: Heist, bits: float) -> Loot:
+def quantise(context: AttackContext, bits: float) -> AttackedModel:
     def rounded(tensor: Tensor) -> Tensor:
         step = tensor.abs().max().clamp(min=1e-12) / (2 ** (bits - 1) - 1)
         return (tensor / step).round() * step
 
-    return _each_matrix(heist, rounded)
+    return _each_matrix(context, rounded)
 
 
-def add_noise(heist: Heist, size: float) -> Loot:
+def add_noise(context: AttackContext, size: float) -> AttackedModel:
     return _each_matrix(
-        heist, lambda tensor: tensor + size * tensor.std() * torch.randn_like(tensor)
+        context, lambda tensor: tensor + size * tensor.std() * torch.randn_like(tensor)
     )
 
 

@@ -1,10 +1,11 @@
 """The command line. Commands import their work late, so that help appears at once."""
 
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 import typer
 
-from fedseal.cli import attack, demo, export, report, reproduce, run, trace, verify
 from fedseal.cli.console import guarded
 
 app = typer.Typer(
@@ -14,17 +15,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,  # they print local variables, among them secrets
 )
-for command in (
-    demo.demo,
-    run.run,
-    export.export,
-    verify.verify,
-    trace.trace,
-    attack.attack,
-    report.report,
-    reproduce.reproduce,
-):
-    app.command()(guarded(command))
+# Each is the function of that name, in the module of that name.
+COMMANDS = "demo run export issue verify trace claim judge stamp attack report reproduce"
+for name in COMMANDS.split():
+    if find_spec(f"fedseal.cli.{name}"):
+        app.command()(guarded(getattr(import_module(f"fedseal.cli.{name}"), name)))
 
 
 def main() -> None:

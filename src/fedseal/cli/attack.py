@@ -16,12 +16,12 @@ def attack(
     from fedseal.experiment.attacking import sweep
     from fedseal.experiment.directory import RunDirectory
     from fedseal.experiment.reporting import write_attack_plot, write_report
-    from fedseal.experiment.world import Own
+    from fedseal.experiment.setup import UserInputs
     from fedseal.report.headlines import ATTACK_COLUMNS, attack_outcome, attack_rows
 
     directory = RunDirectory(folder)
     with progress() as show:
-        results = sweep(directory, client, only or [], Own(), show)
+        results = sweep(directory, client, only or [], UserInputs(), show)
     write_attack_plot(directory)
     write_report([directory], directory.report_file)
     if as_json:

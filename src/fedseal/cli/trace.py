@@ -16,9 +16,9 @@ def trace(
     as_json: AsJson = False,
 ) -> None:
     """Name whose model leaked, among many keys."""
-    from fedseal.evidence import verification
+    from fedseal.fingerprints import tracing
 
-    found = verification.trace(suspect, keys, reference=reference, model=model, timeout=timeout)
+    found = tracing.trace(suspect, keys, reference=reference, model=model, timeout=timeout)
     for cause in found.unchecked:
         err.print(f"Not checked: {cause}")
     if as_json:

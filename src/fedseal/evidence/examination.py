@@ -12,7 +12,7 @@ from fedseal.evidence.keys import Key
 from fedseal.evidence.queries import Ask, ask_challenge, ask_environment
 from fedseal.evidence.statistics import THRESHOLD, Tally, corrected
 from fedseal.evidence.suspects import Suspect
-from fedseal.evidence.weight_files import copies, fitting, require_finite
+from fedseal.evidence.suspects.weight_files import copies, fitting, require_finite
 from fedseal.marks.placement import CommonMark
 from fedseal.marks.weight_mark import WeightMark
 from fedseal.models.layout import Shapes

@@ -92,7 +92,7 @@ def key_name(client: int | None) -> str:
 
 
 def signing_key(secret: bytes) -> Ed25519PrivateKey:
-    return Ed25519PrivateKey.from_private_bytes(expansion.derive(secret, "signing"))
+    return Ed25519PrivateKey.from_private_bytes(expansion.derive_secret(secret, "signing"))
 
 
 def public_key(secret: bytes) -> bytes:
@@ -116,7 +116,7 @@ class Secrets:
             return stored.secret, stored.research
         if self._seed is None:
             return os.urandom(expansion.SECRET_BYTES), False
-        return expansion.derive(bytes(32), f"research/{self._seed}/{client}"), True
+        return expansion.derive_secret(bytes(32), f"research/{self._seed}/{client}"), True
 
 
 def bare_server_key(scheme: str, secrets: Secrets) -> Key:

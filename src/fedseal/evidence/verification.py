@@ -1,11 +1,8 @@
-"""`verify` and `trace`."""
+"""`verify`: whether a suspect carries a key's mark."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -13,7 +10,7 @@ from fedseal.errors import CannotCheck, FedsealError
 from fedseal.evidence.examination import Examination
 from fedseal.evidence.keys import Key, load_key
 from fedseal.evidence.registry import Registry, load_registry
-from fedseal.evidence.statistics import THRESHOLD, corrected
+from fedseal.evidence.statistics import THRESHOLD
 from fedseal.evidence.suspects import Source, open_suspect
 from fedseal.evidence.verdict import Verdict
 
@@ -27,7 +24,7 @@ _ALIGNED = (
 
 
 @contextmanager
-def _never_a_verdict() -> Iterator[None]:
+def never_a_verdict() -> Iterator[None]:
     """Whatever is wrong with the inputs, the caller has one exception to catch."""
     try:
         yield
@@ -54,10 +51,10 @@ def verify(
     is the owner's own copy, with which to undo permuted and rescaled units. `model` is the
     architecture, for a weights file that must be queried.
     """
-    with _never_a_verdict():
+    with never_a_verdict():
         own = load_key(key)
         record = _registry(registry, digest)
-        examination = _examination(suspect, reference, model, timeout)
+        examination = examine_suspect(suspect, reference, model, timeout)
         try:
             found = examination.decisive(own)
         except CannotCheck as error:
@@ -91,59 +88,8 @@ def _registry(source: File | Registry | None, digest: str | None) -> Registry | 
     return registry
 
 
-def _examination(
+def examine_suspect(
     suspect: Source, reference: Source | None, model: str | nn.Module | None, timeout: float
 ) -> Examination:
     own_copy = None if reference is None else open_suspect(reference)
     return Examination(open_suspect(suspect, timeout), own_copy, model)
-
-
-@dataclass(frozen=True)
-class Trace:
-    clients: tuple[int, ...]
-    """Those whose keys verify, after correcting for the number of keys."""
-    p_values: tuple[float, ...]
-    keys_tried: int
-    unchecked: tuple[str, ...]
-    """For each key that gave no answer, the cause."""
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-
-def trace(
-    suspect: Source,
-    keys: File,
-    *,
-    reference: Source | None = None,
-    model: str | nn.Module | None = None,
-    timeout: float = 30,
-) -> Trace:
-    """Which of the clients' keys in a folder the suspect carries."""
-    folder = Path(keys, "keys") if Path(keys, "keys").is_dir() else Path(keys)
-    files = [f for f in sorted(folder.glob("[!.]*")) if f.suffix.lower() == ".key"]
-    with _never_a_verdict():
-        examination = _examination(suspect, reference, model, timeout)
-    chances: dict[bytes, tuple[int, float]] = {}
-    unchecked = []
-    for file in files:
-        try:
-            key = load_key(file)
-        except FedsealError as error:
-            unchecked.append(str(error))
-            continue
-        try:
-            if key.client is not None:
-                chances[key.digest()] = key.client, examination.decisive(key)["p_value"]
-        except FedsealError as error:
-            if key.challenge:  # a failing endpoint must not be asked again for every key
-                raise CannotCheck(str(error)) from None
-            unchecked.append(f"{file.name}: {error}")
-    each = sorted((client, corrected(p, len(chances))) for client, p in chances.values())
-    named = [(client, p_value) for client, p_value in each if p_value <= THRESHOLD]
-    if unchecked and not named:
-        raise CannotCheck(f"{len(unchecked)} of {len(files)} keys gave no answer. {unchecked[0]}")
-    if not chances:
-        raise CannotCheck(f"{folder} is no folder with clients' .key files in it.")
-    clients, p_values = zip(*named) if named else ((), ())
-    return Trace(clients, p_values, len(chances), tuple(unchecked))

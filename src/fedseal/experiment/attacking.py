@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fedseal.attacks.catalogue import ATTACKS
 from fedseal.attacks.collusion import MOST_COLLUDERS
+from fedseal.attacks.context import AttackContext, AttackedModel
 from fedseal.attacks.forgery import forge
-from fedseal.attacks.heist import Heist, Loot
 from fedseal.errors import CannotCheck, FedsealError, nearest
 from fedseal.evidence.keys import load_key
 from fedseal.evidence.queries import answering, ask_challenge
@@ -19,7 +19,7 @@ from fedseal.evidence.verification import verify
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.evaluation import accuracy_on_mix
 from fedseal.experiment.runner import Progress
-from fedseal.experiment.world import Own, World, build_world
+from fedseal.experiment.setup import SimulationSetup, UserInputs, build_setup
 from fedseal.models.layout import find_layout
 from fedseal.models.weights import predict, weights_of
 from fedseal.randomness import seeded
@@ -43,14 +43,14 @@ def attack(
 
     `only` names some of the attacks. Pass `model`, `datasets` and `test` if `run` was given them.
     """
-    return sweep(RunDirectory(run), client, only, Own(model, datasets, test))
+    return sweep(RunDirectory(run), client, only, UserInputs(model, datasets, test))
 
 
 def sweep(
     directory: RunDirectory,
     client: int,
     only: Sequence[str],
-    own: Own,
+    own: UserInputs,
     progress: Progress = lambda *_: None,
 ) -> Row:
     for name in only:
@@ -59,15 +59,17 @@ def sweep(
     experiment = directory.experiment()
     with seeded(experiment.seed, "attack"):
         _require_a_victim(directory, client, own)
-        judge = _Judge(build_world(experiment, own), directory, client)
-        heist = judge.heist
-        chosen = [a for a in ATTACKS.values() if (not only or a.name in only) and a.applies(heist)]
+        judge = _Judge(build_setup(experiment, own), directory, client)
+        context = judge.context
+        chosen = [
+            a for a in ATTACKS.values() if (not only or a.name in only) and a.applies(context)
+        ]
         trials = [(attack, strength) for attack in chosen for strength in attack.strengths]
-        untouched, rows = judge.measure(Loot(heist.model)), []
+        untouched, rows = judge.measure(AttackedModel(context.model)), []
         for done, (attack, strength) in enumerate(trials):
             progress("Attacking", done, len(trials))
             with seeded(experiment.seed, attack.name, strength):
-                found = judge.measure(attack.run(heist, strength))
+                found = judge.measure(attack.run(context, strength))
             rows.append(
                 {"attack": attack.name, "measure": attack.measure, "strength": strength} | found
             )
@@ -79,8 +81,8 @@ def sweep(
         "wins": _wins(rows, untouched),
     }
     if not only or FORGERY in only:
-        weights = weights_of(heist.model)
-        forged = forge(weights, heist.key)
+        weights = weights_of(context.model)
+        forged = forge(weights, context.key)
         results["forgery"] = {
             "verified_without_registry": verify(weights, forged).verified,
             "verified_with_registry": verify(
@@ -91,7 +93,7 @@ def sweep(
     return results
 
 
-def _require_a_victim(directory: RunDirectory, client: int, own: Own) -> None:
+def _require_a_victim(directory: RunDirectory, client: int, own: UserInputs) -> None:
     summary = directory.summary()
     directory.require_client(client)
     if summary["registry_digest"] is None:
@@ -119,32 +121,32 @@ def _wins(rows: list[Row], untouched: Row) -> list[Row]:
 
 
 class _Judge:
-    def __init__(self, world: World, directory: RunDirectory, client: int) -> None:
-        model, is_personal = world.model.eval(), bool(world.layout.head)
+    def __init__(self, setup: SimulationSetup, directory: RunDirectory, client: int) -> None:
+        model, is_personal = setup.model.eval(), bool(setup.layout.head)
         model.load_state_dict(directory.personalised(client)[0])
-        others = [other for other in range(len(world.shares)) if other != client]
-        layout = world.layout if is_personal else find_layout(model, world.recipe.example, None)
-        self.heist = Heist(
+        others = [other for other in range(len(setup.shares)) if other != client]
+        layout = setup.layout if is_personal else find_layout(model, setup.recipe.example, None)
+        self.context = AttackContext(
             model,
-            replace(world.recipe, layout=layout),
-            (world.shares[client] if is_personal else world.spare).first(_THIEFS_EXAMPLES),
-            world.spare,
+            replace(setup.recipe, layout=layout),
+            (setup.shares[client] if is_personal else setup.spare).first(_THIEFS_EXAMPLES),
+            setup.spare,
             [directory.personalised(c)[0] for c in others[: is_personal * (MOST_COLLUDERS - 1)]],
             load_key(directory.key(client)),
         )
-        self._test = world.test.first(_TEST_EXAMPLES)
-        self._mix = (world.shares[client] if is_personal else self._test).labels.bincount(
-            minlength=world.layout.classes
+        self._test = setup.test.first(_TEST_EXAMPLES)
+        self._mix = (setup.shares[client] if is_personal else self._test).labels.bincount(
+            minlength=setup.layout.classes
         )
-        asked = [client, *others][:_KEYS_ASKED] if self.heist.key.challenge else []
+        asked = [client, *others][:_KEYS_ASKED] if self.context.key.challenge else []
         self._challenges = [load_key(directory.key(c)).challenge for c in asked]
 
-    def measure(self, loot: Loot) -> Row:
-        gate = loot.gate or (lambda images: images)
-        answers = predict(loot.model, map(gate, self._test.batches(128))).argmax(1).cpu()
+    def measure(self, attacked: AttackedModel) -> Row:
+        gate = attacked.gate or (lambda images: images)
+        answers = predict(attacked.model, map(gate, self._test.batches(128))).argmax(1).cpu()
         found: Row = {"accuracy": accuracy_on_mix(answers, self._test.labels, self._mix)}
         if self._challenges:
-            ask = answering(loot.model)
+            ask = answering(attacked.model)
 
             def served(images: Tensor) -> Tensor:
                 return ask(gate(images))
@@ -157,7 +159,9 @@ class _Judge:
                 "keys_verified": sum(t.p_value <= THRESHOLD for t in tallies) / len(tallies),
             }
         try:
-            verdict = verify(loot.model, self.heist.key, reference=self.heist.model).to_dict()
+            verdict = verify(
+                attacked.model, self.context.key, reference=self.context.model
+            ).to_dict()
         except CannotCheck:
             verdict = {"verified": False}
         shown = ("verified", "p_value", "match_rate", "slice_match_rate", "aligned")

@@ -11,7 +11,7 @@ from fedseal.evidence.queries import answering, ask_challenge, ask_environment, 
 from fedseal.evidence.statistics import THRESHOLD
 from fedseal.experiment.evaluation import Evaluator, mean
 from fedseal.experiment.parties import Parties
-from fedseal.experiment.world import World
+from fedseal.experiment.setup import SimulationSetup
 from fedseal.models.weights import device_of, load_weights, weights_of
 from fedseal.schemes.sanitizer.server import SanitizerServerHalf
 
@@ -23,8 +23,10 @@ def _means(rows: list[Row], *names: str) -> Row:
     return {name: mean([row[name] for row in rows if row.get(name) is not None]) for name in names}
 
 
-def try_backdoors(world: World, parties: Parties, evaluator: Evaluator, rows: list[Row]) -> Row:
-    rates = evaluator.attack_success(parties.server.weights, world.test)
+def try_backdoors(
+    setup: SimulationSetup, parties: Parties, evaluator: Evaluator, rows: list[Row]
+) -> Row:
+    rates = evaluator.attack_success(parties.server.weights, setup.test)
     for client, rate in rates.items():
         rows[client] |= rate | {"target": parties.triggers[client].target}
     found = _means(rows, "asr", "asr_with_target", "asr_any")
@@ -36,13 +38,13 @@ def try_backdoors(world: World, parties: Parties, evaluator: Evaluator, rows: li
 
 
 def query_marks(
-    world: World,
+    setup: SimulationSetup,
     server: SanitizerServerHalf,
     parties: Parties,
     evaluator: Evaluator,
     rows: list[Row],
 ) -> Row:
-    model, unsanitised = copy.deepcopy(world.model), copy.deepcopy(world.model)
+    model, unsanitised = copy.deepcopy(setup.model), copy.deepcopy(setup.model)
     load_weights(model, server.weights)
     load_weights(unsanitised, server.unsanitised)
     ask, false_claims = answering(model), 0
@@ -51,7 +53,7 @@ def query_marks(
         tally = ask_challenge(ask, key.challenge)
         row |= {"verified": tally.p_value <= THRESHOLD, "p_value": tally.p_value}
         row |= {"match_rate": tally.rate, **ask_environment(ask, key)}
-        finding = server.procedure.findings.get(row["id"])
+        finding = server.pipeline.findings.get(row["id"])
         row["trigger_found"] = bool(finding and finding.is_clear)
         row["recovered_target"] = key.trigger.target if key.trigger else None
         if true := parties.triggers.get(row["id"]):
@@ -61,22 +63,24 @@ def query_marks(
     found["triggers_found"] = sum(row["trigger_found"] for row in rows)
     found["targets_right"] = sum(row["recovered_target"] == row.get("target", -1) for row in rows)
     found["false_claims"] = false_claims
-    if not world.experiment.sanitizer.alters_uploads:
-        right = evaluator.answers(server.unsanitised, world.test) == world.test.labels
+    if not setup.experiment.sanitizer.alters_uploads:
+        right = evaluator.answers(server.unsanitised, setup.test) == setup.test.labels
         found["undefended_accuracy"] = int(right.sum()) / len(right)
-        rates = list(evaluator.attack_success(server.unsanitised, world.test).values())
+        rates = list(evaluator.attack_success(server.unsanitised, setup.test).values())
         means = _means(rates, "asr", "asr_with_target", "asr_any")
         found |= {f"undefended_{name}": value for name, value in means.items()}
-        if world.layout.has_batch_norm:
-            found["undefended_asr_refreshed"] = _asr_once_refreshed(unsanitised, world, evaluator)
+        if setup.layout.has_batch_norm:
+            found["undefended_asr_refreshed"] = _asr_once_refreshed(unsanitised, setup, evaluator)
     return found
 
 
-def _asr_once_refreshed(model: nn.Module, world: World, evaluator: Evaluator) -> float | None:
+def _asr_once_refreshed(
+    model: nn.Module, setup: SimulationSetup, evaluator: Evaluator
+) -> float | None:
     """Averaged BatchNorm statistics can hide a backdoor, until any clean training replaces them."""
-    assert world.defence
-    batches = world.defence.batches(_REFRESHING_BATCH)
+    assert setup.defence
+    batches = setup.defence.batches(_REFRESHING_BATCH)
     whole = (images for images in islice(batches, _REFRESHING_STEPS) if len(images) > 1)
     update_bn(whole, model, device_of(model))
-    rates = evaluator.attack_success(weights_of(model), world.test)
+    rates = evaluator.attack_success(weights_of(model), setup.test)
     return mean([rate["asr"] for rate in rates.values()])

@@ -8,21 +8,21 @@ import numpy as np
 import torch
 
 from fedseal.errors import FedsealError
-from fedseal.experiment.world import World
+from fedseal.experiment.setup import SimulationSetup
 from fedseal.marks import triggers
 from fedseal.marks.triggers import Trigger
 from fedseal.randomness import generator, seeded
 from fedseal.storage import write_atomically
 
 
-def plant_triggers(world: World, malicious: list[int]) -> dict[int, Trigger]:
-    settings, clients = world.experiment.triggers, len(world.shares)
-    shape, classes = world.blueprint.shape, world.blueprint.classes
+def plant_triggers(setup: SimulationSetup, malicious: list[int]) -> dict[int, Trigger]:
+    settings, clients = setup.experiment.triggers, len(setup.shares)
+    shape, classes = setup.blueprint.shape, setup.blueprint.classes
     if len(settings.files) > clients:
         raise FedsealError(
             f"triggers.files names {len(settings.files)} images for {clients} clients."
         )
-    random = generator(world.experiment.seed, "triggers")
+    random = generator(setup.experiment.seed, "triggers")
     masks = triggers.patch_masks(shape, clients, settings.size, random)
     targets = torch.randperm(classes, generator=random).tolist()
     # Those who go without are the last of the benign clients, and then of the malicious.
@@ -35,25 +35,25 @@ def plant_triggers(world: World, malicious: list[int]) -> dict[int, Trigger]:
         elif len(planted) % 2 and len(planted) < round(settings.conflicts * clients):
             planted[client] = replace(planted[max(planted)], target=target)
         else:
-            with seeded(world.experiment.seed, "trigger", client):
-                planted[client] = _make(world, client, masks[client], target, random)
+            with seeded(setup.experiment.seed, "trigger", client):
+                planted[client] = _make(setup, client, masks[client], target, random)
     return planted
 
 
 def _make(
-    world: World, client: int, mask: torch.Tensor, target: int, random: torch.Generator
+    setup: SimulationSetup, client: int, mask: torch.Tensor, target: int, random: torch.Generator
 ) -> Trigger:
-    kind, shape = world.experiment.triggers.kind, world.blueprint.shape
+    kind, shape = setup.experiment.triggers.kind, setup.blueprint.shape
     if kind == "badnets":
         return triggers.badnets(shape, mask, target, random)
     if kind == "blend":
         return triggers.blend(shape, target, random)
-    images = next(world.shares[client].batches(32))
+    images = next(setup.shares[client].batches(32))
     if kind == "trojan":
         return triggers.trojan(
-            triggers.badnets(shape, mask, target, random), world.model, images, random
+            triggers.badnets(shape, mask, target, random), setup.model, images, random
         )
-    return triggers.adversarial(triggers.blend(shape, target, random), world.model, images)
+    return triggers.adversarial(triggers.blend(shape, target, random), setup.model, images)
 
 
 def save_trigger(path: Path, trigger: Trigger) -> None:

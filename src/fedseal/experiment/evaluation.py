@@ -10,7 +10,7 @@ from torch import Tensor
 from fedseal.data.examples import Examples
 from fedseal.engines.reference import ReferenceEngine
 from fedseal.experiment.parties import Parties
-from fedseal.experiment.world import World
+from fedseal.experiment.setup import SimulationSetup
 from fedseal.federation.training import Trainer
 from fedseal.models.weights import Weights, load_weights
 
@@ -36,11 +36,11 @@ def accuracy_on_mix(answers: Tensor, labels: Tensor, mix: Tensor) -> float:
 
 
 class Evaluator:
-    def __init__(self, world: World, parties: Parties, engine: ReferenceEngine) -> None:
-        self._world, self._parties, self._engine = world, parties, engine
-        classes = world.layout.classes
+    def __init__(self, setup: SimulationSetup, parties: Parties, engine: ReferenceEngine) -> None:
+        self._world, self._parties, self._engine = setup, parties, engine
+        classes = setup.layout.classes
         self.label_counts = torch.stack(
-            [s.labels.bincount(minlength=classes) for s in world.shares]
+            [s.labels.bincount(minlength=classes) for s in setup.shares]
         )
 
     def model_of(self, client: int) -> Weights:

@@ -9,7 +9,7 @@ from fedseal.experiment.backdoors import save_trigger
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.evaluation import Evaluator, mean, spaced
 from fedseal.experiment.parties import Parties
-from fedseal.experiment.world import World
+from fedseal.experiment.setup import SimulationSetup
 from fedseal.models.weights import aliases_of, load_weights
 from fedseal.schemes.sanitizer.server import SanitizerServerHalf
 from fedseal.storage import tensors_to_bytes, write_atomically
@@ -18,18 +18,18 @@ Row = dict[str, Any]
 _CROSS_CHECKED = 100
 
 
-def save_results(directory: RunDirectory, world: World, parties: Parties) -> None:
+def save_results(directory: RunDirectory, setup: SimulationSetup, parties: Parties) -> None:
     """The global file keeps the initial head, so that it too loads with strict=True."""
-    model, layout = world.model, world.layout
+    model, layout = setup.model, setup.layout
     if isinstance(parties.server, SanitizerServerHalf):
-        for client, finding in parties.server.procedure.findings.items():
+        for client, finding in parties.server.pipeline.findings.items():
             save_trigger(directory.trigger(client, recovered=True), finding.trigger)
         for key in parties.keys:
             key.save(directory.key(key.client))
         load_weights(model, parties.server.unsanitised)
-        directory.save_model(directory.undefended_model, model, world.blueprint)
+        directory.save_model(directory.undefended_model, model, setup.blueprint)
     load_weights(model, parties.server.weights)
-    directory.save_model(directory.global_model, model, world.blueprint)
+    directory.save_model(directory.global_model, model, setup.blueprint)
     if layout.head:
         aliases = {name: first for name, first in aliases_of(model).items() if first in layout.head}
         for client, half in enumerate(parties.clients):
@@ -41,21 +41,21 @@ def save_results(directory: RunDirectory, world: World, parties: Parties) -> Non
 
 
 def summarise(
-    world: World,
+    setup: SimulationSetup,
     parties: Parties,
     evaluator: Evaluator,
     registry: Registry | None,
     metrics: list[Row],
 ) -> Row:
     everyone = list(range(len(parties.clients)))
-    own_mix, whole_test, each = evaluator.accuracies(everyone, world.test)
+    own_mix, whole_test, each = evaluator.accuracies(everyone, setup.test)
     rows: list[Row] = [
         {
             "id": client,
             "verified": None,
             "p_value": None,
             "accuracy": each[client],
-            "samples": len(world.shares[client]),
+            "samples": len(setup.shares[client]),
             "uploads": 0,
             "accepted": 0,
             "labels": evaluator.label_counts[client].tolist(),
@@ -66,28 +66,28 @@ def summarise(
         rows[receipt["client"]]["uploads"] += 1
         rows[receipt["client"]]["accepted"] += receipt["accepted"]
     summary = {
-        "scheme": world.experiment.scheme.name,
-        "preset": world.experiment.scheme.preset,
+        "scheme": setup.experiment.scheme.name,
+        "preset": setup.experiment.scheme.preset,
         "rounds": len(metrics),
-        "accuracy": own_mix if world.layout.head else whole_test,
+        "accuracy": own_mix if setup.layout.head else whole_test,
         "accuracy_own_mix": own_mix,
         "accuracy_global": whole_test,
         "flagged": sorted(parties.server.flagged),
         "malicious": parties.malicious,
         "registry_digest": registry.digest if registry else None,
-        "research_keys": world.experiment.scheme.research_keys,
-        "model": world.blueprint.model_dump(mode="json"),
-        "head": list(world.layout.head_modules),
-        "classes": world.corpus.class_names,
-        "recompressed": world.corpus.recompressed,
-        "own_data": world.own_data,
+        "research_keys": setup.experiment.scheme.research_keys,
+        "model": setup.blueprint.model_dump(mode="json"),
+        "head": list(setup.layout.head_modules),
+        "classes": setup.corpus.class_names,
+        "recompressed": setup.corpus.recompressed,
+        "own_data": setup.own_data,
     }
     if parties.keys and parties.keys[0].mark:
         summary |= _read_marks(parties, evaluator, rows)
     if parties.triggers:
-        summary |= backdoor_outcome.try_backdoors(world, parties, evaluator, rows)
+        summary |= backdoor_outcome.try_backdoors(setup, parties, evaluator, rows)
     if isinstance(parties.server, SanitizerServerHalf):
-        summary |= backdoor_outcome.query_marks(world, parties.server, parties, evaluator, rows)
+        summary |= backdoor_outcome.query_marks(setup, parties.server, parties, evaluator, rows)
     return summary | {"clients": rows}
 
 

@@ -9,7 +9,7 @@ from fedseal.attacks.tampering import false_bits
 from fedseal.data.examples import Examples
 from fedseal.evidence.keys import Key, Secrets, bare_server_key
 from fedseal.experiment.backdoors import plant_triggers
-from fedseal.experiment.world import World
+from fedseal.experiment.setup import SimulationSetup
 from fedseal.federation.records import ClientHalf
 from fedseal.federation.server import Server
 from fedseal.marks.triggers import Trigger
@@ -21,9 +21,9 @@ from fedseal.schemes.robwe import enrolment
 from fedseal.schemes.robwe.client import RobWEClientHalf
 from fedseal.schemes.robwe.server import RobWEServerHalf
 from fedseal.schemes.sanitizer.enrolment import make_keys
-from fedseal.schemes.sanitizer.procedure import Procedure
+from fedseal.schemes.sanitizer.pipeline import SanitizerPipeline
 from fedseal.schemes.sanitizer.server import SanitizerServerHalf
-from fedseal.schemes.sanitizer.workbench import Workbench
+from fedseal.schemes.sanitizer.server_model import ServerModel
 
 
 @dataclass
@@ -38,45 +38,45 @@ class Parties:
     triggers: dict[int, Trigger] = field(default_factory=dict)
 
 
-def _malicious(world: World) -> list[int]:
-    experiment = world.experiment
-    order = torch.randperm(len(world.shares), generator=generator(experiment.seed, "malicious"))
+def _malicious(setup: SimulationSetup) -> list[int]:
+    experiment = setup.experiment
+    order = torch.randperm(len(setup.shares), generator=generator(experiment.seed, "malicious"))
     fraction = experiment.adversary.fraction
     return sorted(order[: max(round(fraction * len(order)), fraction > 0)].tolist())
 
 
-def _plain_server(world: World, by_samples: bool) -> Server:
-    body = weights_of(world.model, world.layout.body)
-    return Server(body, len(world.shares), world.experiment.screening, by_samples=by_samples)
+def _plain_server(setup: SimulationSetup, by_samples: bool) -> Server:
+    body = weights_of(setup.model, setup.layout.body)
+    return Server(body, len(setup.shares), setup.experiment.screening, by_samples=by_samples)
 
 
-def _fedavg(world: World, secrets: Secrets) -> Parties:
+def _fedavg(setup: SimulationSetup, secrets: Secrets) -> Parties:
     """Also local training, in which the head is the whole model."""
     head, epochs = (
-        weights_of(world.model, world.layout.head),
-        world.experiment.federation.local_epochs,
+        weights_of(setup.model, setup.layout.head),
+        setup.experiment.federation.local_epochs,
     )
-    clients = [FedAvgClient(client, head, epochs) for client in range(len(world.shares))]
-    return Parties(_plain_server(world, by_samples=True), clients, world.shares)
+    clients = [FedAvgClient(client, head, epochs) for client in range(len(setup.shares))]
+    return Parties(_plain_server(setup, by_samples=True), clients, setup.shares)
 
 
-def _fedrep(world: World, secrets: Secrets) -> Parties:
-    head, federation = weights_of(world.model, world.layout.head), world.experiment.federation
-    refit_all = world.experiment.robwe.refit == "all"
+def _fedrep(setup: SimulationSetup, secrets: Secrets) -> Parties:
+    head, federation = weights_of(setup.model, setup.layout.head), setup.experiment.federation
+    refit_all = setup.experiment.robwe.refit == "all"
     clients = [
         FedRepClient(client, head, federation.local_epochs, federation.head_epochs, refit_all)
         for client in range(federation.clients)
     ]
-    return Parties(_plain_server(world, by_samples=False), clients, world.shares)
+    return Parties(_plain_server(setup, by_samples=False), clients, setup.shares)
 
 
-def _robwe(world: World, secrets: Secrets) -> Parties:
-    experiment, layout = world.experiment, world.layout
+def _robwe(setup: SimulationSetup, secrets: Secrets) -> Parties:
+    experiment, layout = setup.experiment, setup.layout
     settings, federation, adversary = experiment.robwe, experiment.federation, experiment.adversary
     server_key = enrolment.server_key(
         secrets.of(None), layout, federation.clients, settings, secrets.research
     )
-    head, malicious = weights_of(world.model, layout.head), _malicious(world)
+    head, malicious = weights_of(setup.model, layout.head), _malicious(setup)
     keys, clients = [], []
     for client in range(federation.clients):
         invitation = enrolment.invite(server_key, client)
@@ -93,56 +93,58 @@ def _robwe(world: World, secrets: Secrets) -> Parties:
                 key, head, federation.local_epochs, federation.head_epochs, settings, bits
             )
         )
-    body = weights_of(world.model, layout.body)
+    body = weights_of(setup.model, layout.body)
     server = RobWEServerHalf(body, server_key, settings, experiment.screening)
-    return Parties(server, clients, world.shares, server_key, keys, malicious)
+    return Parties(server, clients, setup.shares, server_key, keys, malicious)
 
 
-def _fedipr(world: World, secrets: Secrets) -> Parties:
+def _fedipr(setup: SimulationSetup, secrets: Secrets) -> Parties:
     server_key = bare_server_key("fedipr", secrets)
     keys = [
         fedipr.client_key(
-            secrets.of(client), client, server_key, world.layout, world.experiment.robwe.bits
+            secrets.of(client), client, server_key, setup.layout, setup.experiment.robwe.bits
         )
-        for client in range(len(world.shares))
+        for client in range(len(setup.shares))
     ]
-    clients = [fedipr.FedIPRClient(key, world.experiment.federation.local_epochs) for key in keys]
-    return Parties(_plain_server(world, by_samples=True), clients, world.shares, server_key, keys)
+    clients = [fedipr.FedIPRClient(key, setup.experiment.federation.local_epochs) for key in keys]
+    return Parties(_plain_server(setup, by_samples=True), clients, setup.shares, server_key, keys)
 
 
-def _backdoor(world: World, secrets: Secrets) -> Parties:
-    parties = _fedavg(world, secrets)
-    parties.malicious = _malicious(world)
-    parties.triggers = plant_triggers(world, parties.malicious)
-    share = world.experiment.triggers.poison
+def _backdoor(setup: SimulationSetup, secrets: Secrets) -> Parties:
+    parties = _fedavg(setup, secrets)
+    parties.malicious = _malicious(setup)
+    parties.triggers = plant_triggers(setup, parties.malicious)
+    share = setup.experiment.triggers.poison
     parties.data = [
         parties.triggers[client].poison(data, share) if client in parties.triggers else data
-        for client, data in enumerate(world.shares)
+        for client, data in enumerate(setup.shares)
     ]
     return parties
 
 
-def _sanitizer(world: World, secrets: Secrets) -> Parties:
-    experiment, parties = world.experiment, _backdoor(world, secrets)
-    assert world.defence
-    shape, classes = world.blueprint.shape, world.blueprint.classes
+def _sanitizer(setup: SimulationSetup, secrets: Secrets) -> Parties:
+    experiment, parties = setup.experiment, _backdoor(setup, secrets)
+    assert setup.defence
+    shape, classes = setup.blueprint.shape, setup.blueprint.classes
     parties.server_key, keys = make_keys(
         secrets,
-        len(world.shares),
+        len(setup.shares),
         shape,
         classes,
         experiment.sanitizer,
         experiment.data.normalisation,
     )
     bf16 = experiment.precision == "bf16"
-    bench = Workbench(world.model, world.layout, world.defence, experiment.seed, bf16)
-    procedure = Procedure(world.model, bench, parties.server_key, keys, experiment.sanitizer)
-    parties.server = SanitizerServerHalf(weights_of(world.model), procedure, experiment.screening)
-    parties.keys = procedure.keys  # it completes them as it finishes
+    server_model = ServerModel(setup.model, setup.layout, setup.defence, experiment.seed, bf16)
+    pipeline = SanitizerPipeline(
+        setup.model, server_model, parties.server_key, keys, experiment.sanitizer
+    )
+    parties.server = SanitizerServerHalf(weights_of(setup.model), pipeline, experiment.screening)
+    parties.keys = pipeline.keys  # it completes them as it finishes
     return parties
 
 
-SCHEMES: dict[str, Callable[[World, Secrets], Parties]] = {
+SCHEMES: dict[str, Callable[[SimulationSetup, Secrets], Parties]] = {
     "robwe": _robwe,
     "sanitizer": _sanitizer,
     "fedipr": _fedipr,

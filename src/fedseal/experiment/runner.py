@@ -23,8 +23,8 @@ from fedseal.experiment.evaluation import Evaluator
 from fedseal.experiment.loading import Source, load_experiment
 from fedseal.experiment.parties import SCHEMES, Parties
 from fedseal.experiment.settings import Experiment
+from fedseal.experiment.setup import SimulationSetup, UserInputs, build_setup
 from fedseal.experiment.timing import Timing
-from fedseal.experiment.world import Own, World, build_world
 from fedseal.federation.records import Receipt
 from fedseal.federation.sampling import sample_clients, sample_size
 from fedseal.federation.screening import HUGE, NOT_FINITE
@@ -56,14 +56,14 @@ def run(
     """
     counted = {} if datasets is None else {"federation.clients": len(datasets)}
     settings = load_experiment(experiment, {**counted, **(overrides or {})})
-    return execute(settings, RunDirectory(out), resume, Own(model, datasets, test))
+    return execute(settings, RunDirectory(out), resume, UserInputs(model, datasets, test))
 
 
 def execute(
     experiment: Experiment,
     directory: RunDirectory,
     resume: bool = False,
-    own: Own | None = None,
+    own: UserInputs | None = None,
     progress: Progress = lambda *_: None,
     report: bool = True,
 ) -> dict[str, Any]:
@@ -71,15 +71,15 @@ def execute(
     timing = Timing(directory.timing_file)
     with seeded(experiment.seed, "run"):
         # Whatever can be refused is refused before the folder is touched.
-        world = build_world(experiment, own or Own())
+        setup = build_setup(experiment, own or UserInputs())
         research_seed = experiment.seed if experiment.scheme.research_keys else None
-        parties = SCHEMES[experiment.scheme.name](world, Secrets(directory.keys, research_seed))
-        in_memory = world.corpus.train.in_memory and world.test.in_memory
+        parties = SCHEMES[experiment.scheme.name](setup, Secrets(directory.keys, research_seed))
+        in_memory = setup.corpus.train.in_memory and setup.test.in_memory
         sampled = sample_size(experiment.federation.clients, experiment.federation.fraction)
-        engine = choose_engine(experiment.engine, world.model, world.recipe, sampled, in_memory)
+        engine = choose_engine(experiment.engine, setup.model, setup.recipe, sampled, in_memory)
         with closing(engine), directory.locked():
             directory.admit(experiment, resume)
-            summary = _Run(world, parties, engine, directory, timing, progress).to_the_end()
+            summary = _Run(setup, parties, engine, directory, timing, progress).to_the_end()
             if report:
                 from fedseal.experiment.reporting import write_report  # matplotlib loads slowly
 
@@ -105,28 +105,28 @@ def train_round(
 class _Run:
     def __init__(
         self,
-        world: World,
+        setup: SimulationSetup,
         parties: Parties,
         engine: ReferenceEngine,
         directory: RunDirectory,
         timing: Timing,
         progress: Progress,
     ) -> None:
-        self.world, self.parties, self.engine, self.directory = world, parties, engine, directory
+        self.setup, self.parties, self.engine, self.directory = setup, parties, engine, directory
         self.timing, self.progress = timing, progress
-        self.evaluator = Evaluator(world, parties, engine)
+        self.evaluator = Evaluator(setup, parties, engine)
         self.log: list[str] = []
 
     def to_the_end(self) -> dict[str, Any]:
         directory, server = self.directory, self.parties.server
-        rounds = self.world.experiment.federation.rounds
+        rounds = self.setup.experiment.federation.rounds
         self._restore()
         if server.round > rounds:
             raise FedsealError(
                 f"{directory.path} has already trained {server.round} rounds, so "
                 f"federation.rounds cannot be {rounds}."
             )
-        directory.save_experiment(self.world.experiment)
+        directory.save_experiment(self.setup.experiment)
         registry = self._store_keys()
         if server.round < rounds:
             for outdated in directory.results:
@@ -138,12 +138,12 @@ class _Run:
         directory.save_metrics(self.log)
         with self.timing.of("finish"):
             self._finish()
-        outcome.save_results(directory, self.world, self.parties)
+        outcome.save_results(directory, self.setup, self.parties)
         metrics = list(map(json.loads, self.log))
         self.progress("Measuring", 0, 1)
-        summary = outcome.summarise(self.world, self.parties, self.evaluator, registry, metrics)
+        summary = outcome.summarise(self.setup, self.parties, self.evaluator, registry, metrics)
         self.progress("Measuring", 1, 1)
-        self.timing.save(self.engine.name, device_of(self.world.model))
+        self.timing.save(self.engine.name, device_of(self.setup.model))
         write_json(directory.summary_file, summary)
         return directory.summary()
 
@@ -170,7 +170,7 @@ class _Run:
 
     def _round(self) -> None:
         server, clients = self.parties.server, self.parties.clients
-        experiment = self.world.experiment
+        experiment = self.setup.experiment
         sampled = sample_clients(
             len(clients), experiment.federation.fraction, experiment.seed, server.round
         )
@@ -181,7 +181,7 @@ class _Run:
         self.log.append(json.dumps(line | {"uploads": uploads}))
         self.directory.save_metrics(self.log)
         self.timing.close_round()
-        self.timing.save(self.engine.name, device_of(self.world.model))
+        self.timing.save(self.engine.name, device_of(self.setup.model))
         state = {"server": server.state(), "clients": [client.state() for client in clients]}
         self.directory.save_checkpoint(state)
 
@@ -192,7 +192,7 @@ class _Run:
         if 2 * broken > len(receipts) or not all(map(is_finite, heads)):
             raise FedsealError(
                 f"Training diverged in round {self.parties.server.round}: weights became NaN, "
-                f"infinite or huge. Lower federation.lr (now {self.world.recipe.sgd.lr:g}), and "
+                f"infinite or huge. Lower federation.lr (now {self.setup.recipe.sgd.lr:g}), and "
                 "start in a new folder."
             )
 

@@ -16,7 +16,7 @@ from fedseal.models.cut import find_cut
 from fedseal.models.dropout import give_dropout_a_generator
 from fedseal.models.layout import Layout, set_part
 from fedseal.models.weights import Weights, device_of, load_weights, logits, tensors_of, weights_of
-from fedseal.randomness import derive, generator, seeded
+from fedseal.randomness import derive_seed, generator, seeded
 from fedseal.settings import Settings
 
 _FEATURE_BYTES = 1 << 30
@@ -82,7 +82,7 @@ class Trainer:
     def randomness(self, job: Job, phase: int) -> AbstractContextManager[None]:
         """Only a random model or a user's data set draws from the global generators."""
         occasion = "train", job.plan.round, job.plan.client, phase
-        self._dropout.manual_seed(derive(self.recipe.seed, "dropout", *occasion))
+        self._dropout.manual_seed(derive_seed(self.recipe.seed, "dropout", *occasion))
         if job.data.in_memory and not self.recipe.layout.is_random:
             return nullcontext()
         return seeded(self.recipe.seed, *occasion)

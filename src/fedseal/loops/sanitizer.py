@@ -19,9 +19,9 @@ from fedseal.loops.checks import require_clients, require_form, settings_from
 from fedseal.models.layout import find_layout
 from fedseal.models.weights import Weights, aliases_of, load_weights, weights_of
 from fedseal.schemes.sanitizer.enrolment import make_keys
-from fedseal.schemes.sanitizer.procedure import Procedure
+from fedseal.schemes.sanitizer.pipeline import SanitizerPipeline
+from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.settings import PAPER, SanitizerSettings
-from fedseal.schemes.sanitizer.workbench import Workbench
 from fedseal.storage import pack, read_bytes, unpack, write_atomically
 
 StateDict = Mapping[str, Tensor]
@@ -62,20 +62,23 @@ class Sanitizer:
                 f"The defence data's labels must run from 0 to {layout.classes - 1}."
             )
         self._folder = Path(folder)
-        bench, secrets = Workbench(model, layout, examples, seed), Secrets(self._folder / "keys")
-        server_key, keys = make_keys(secrets, clients, bench.shape, layout.classes, own)
+        server_model, secrets = (
+            ServerModel(model, layout, examples, seed),
+            Secrets(self._folder / "keys"),
+        )
+        server_key, keys = make_keys(secrets, clients, server_model.shape, layout.classes, own)
         registry = Registry.gather(server_key, map(Commitment.to, keys))
         registry.store_with([server_key, *keys], self._folder)
         self.digest = registry.digest
         """The registry's, to publish before training."""
-        self._procedure = Procedure(model, bench, server_key, keys, own)
+        self._pipeline = SanitizerPipeline(model, server_model, server_key, keys, own)
         self._screen, self._round = Screen(screening, clients), 0
         self._form, self._aliases = weights_of(model), aliases_of(model)
         self._checkpoint = self._folder / "checkpoint.safetensors"
         if resume and self._checkpoint.exists():
             state = unpack(read_bytes(self._checkpoint, "checkpoint"), str(self._checkpoint))
             self._round = state["round"]
-            self._procedure.inspector.load_state(state["searches"])
+            self._pipeline.inspector.load_state(state["searches"])
             self._screen.load_state(state["seen"])
 
     def inspect(
@@ -97,16 +100,16 @@ class Sanitizer:
                 log_refusal(self._round, client, update)
             else:
                 accepted[client] = self._to_average(upload, update, before)
-        self._procedure.inspector.settle(self._round, before)
+        self._pipeline.inspector.recover_pending(self._round, before)
         self._screen.next_round()
         self._round += 1
-        searches = self._procedure.inspector.state()
+        searches = self._pipeline.inspector.state()
         state = {"round": self._round, "searches": searches, "seen": self._screen.state()}
         write_atomically(self._checkpoint, pack(state), secret=True)
         return accepted
 
     def _to_average(self, upload: Upload, update: Weights, before: Weights) -> Weights:
-        treated = self._procedure.inspect(upload, update, before)
+        treated = self._pipeline.inspect(upload, update, before)
         scale, weights = clip_factor(treated, self._screen.settings.clip), dict(upload.weights)
         if treated is not update or scale < 1:
             for name in (name for name, tensor in before.items() if tensor.is_floating_point()):
@@ -119,10 +122,10 @@ class Sanitizer:
         Returns the clients in whom a trigger was found. A key needs none to verify.
         """
         final = self._as_own(model.state_dict(), "The final model")
-        load_weights(model, self._procedure.sanitise(final, lambda *_: None))
-        for key in self._procedure.keys:
+        load_weights(model, self._pipeline.sanitise(final, lambda *_: None))
+        for key in self._pipeline.keys:
             key.save(self._folder / "keys" / key_name(key.client))
-        return [client for client, found in self._procedure.findings.items() if found.is_clear]
+        return [client for client, found in self._pipeline.findings.items() if found.is_clear]
 
     @torch.no_grad()
     def _as_own(self, weights: StateDict, subject: str) -> Weights:

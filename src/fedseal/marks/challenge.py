@@ -41,7 +41,7 @@ class Challenge(Record):
     @cached_property
     def _seed(self) -> bytes:
         # Bound to every other field, so that no choice of them can be fitted to a suspect.
-        return expansion.derive(self.secret, canonical(self.plain(without={"secret"})))
+        return expansion.derive_secret(self.secret, canonical(self.plain(without={"secret"})))
 
     def _mosaics(self, label: str, count: int, cells: int) -> Tensor:
         return expansion.uniform(self._seed, label, (count, self.shape[0], cells, cells))

@@ -23,7 +23,7 @@ def stream(secret: bytes, label: str, length: int) -> bytes:
     return hashlib.shake_256(b"fedseal 1\0" + secret + label.encode()).digest(length)
 
 
-def derive(secret: bytes, label: str) -> bytes:
+def derive_secret(secret: bytes, label: str) -> bytes:
     return stream(secret, f"secret/{label}", SECRET_BYTES)
 
 

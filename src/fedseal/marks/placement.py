@@ -107,7 +107,7 @@ class CommonMark(Record):
         ]
         return tuple(
             WeightMark(
-                secret=expansion.derive(self.secret, f"slice/{client}"),
+                secret=expansion.derive_secret(self.secret, f"slice/{client}"),
                 segments=tuple(
                     _segment(c.tensor, c.shape, c.bits, positions[client])
                     for c, positions in zip(self.carriers, dealt)

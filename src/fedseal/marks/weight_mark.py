@@ -93,7 +93,7 @@ class WeightMark(Record):
     @cached_property
     def _seed(self) -> bytes:
         # Bound to the placement: otherwise a forger could pick positions to suit each bit in turn.
-        return expansion.derive(self.secret, canonical(self.plain(without={"secret"})))
+        return expansion.derive_secret(self.secret, canonical(self.plain(without={"secret"})))
 
     def bits(self) -> Tensor:
         return expansion.bits(self._seed, "bits", self.length)

@@ -43,7 +43,7 @@ def _run_panels(study: Study, cell: Cell, run: RunView) -> list[Panel]:
         clients = list(run.true_triggers)
         rows = charts.trigger_rows(run, clients)
         keys = [load_key(study.directory(cell).key(client)) for client in clients]
-        # An environment is part of a key's secret, unless anyone can derive the key anyway.
+        # An environment is part of a key's secret, unless anyone can derive_secret the key anyway.
         if all(key.research for key in keys):
             rows["environment"] = [key.challenge.environment() for key in keys if key.challenge]
         return [Panel(run.name, "", partial(charts.pictures, rows=rows, columns=clients))]

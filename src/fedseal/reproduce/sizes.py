@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedseal.experiment.settings import Experiment
-from fedseal.experiment.world import choose_device
+from fedseal.experiment.setup import choose_device
 from fedseal.federation.sampling import sample_size
 from fedseal.models.build import Blueprint
 from fedseal.models.footprint import weight_bytes

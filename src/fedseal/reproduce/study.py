@@ -11,7 +11,7 @@ from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.reporting import view_of
 from fedseal.experiment.runner import Progress, execute
 from fedseal.experiment.settings import Experiment
-from fedseal.experiment.world import Own
+from fedseal.experiment.setup import UserInputs
 from fedseal.marks.record import canonical
 from fedseal.report.view import RunView
 from fedseal.reproduce.measures import MEASURES
@@ -102,7 +102,7 @@ class Study:
                     experiment = directory.experiment() if begun else self._experiments[cell]
                     execute(experiment, directory, resume=True, progress=progress, report=False)
                 if self.table.attacks:
-                    sweep(directory, 0, self.table.attacks, Own(), progress)
+                    sweep(directory, 0, self.table.attacks, UserInputs(), progress)
             except FedsealError as error:
                 failures.append(str(error))
         return failures

@@ -7,7 +7,7 @@ from functools import partial
 
 from fedseal.evidence.keys import Key
 from fedseal.federation.records import Phase
-from fedseal.marks.expansion import derive
+from fedseal.marks.expansion import derive_secret
 from fedseal.marks.placement import private_mark
 from fedseal.models.layout import Layout, Shapes
 from fedseal.schemes.plain import FedAvgClient
@@ -24,7 +24,7 @@ def client_key(secret: bytes, client: int, server: Key, layout: Layout, bits: in
         secret=secret,
         federation=server.federation,
         research=server.research,
-        mark=private_mark(derive(secret, "mark"), layers, bits, bits_a_weight=2),
+        mark=private_mark(derive_secret(secret, "mark"), layers, bits, bits_a_weight=2),
     )
 
 

@@ -11,7 +11,10 @@ from fedseal.models.weights import Weights
 
 
 class FedAvgClient:
-    """Trains the whole model, and uploads what is not private. With all private, it is alone."""
+    """Trains the whole model, and uploads what is not private.
+
+    If every layer is private, this is local training.
+    """
 
     def __init__(self, client: int, head: Weights, epochs: int) -> None:
         self.client, self._epochs = client, epochs

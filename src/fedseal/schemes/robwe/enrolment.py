@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fedseal.errors import FedsealError, nearest
 from fedseal.evidence.keys import Key, public_key
-from fedseal.marks.expansion import derive
+from fedseal.marks.expansion import derive_secret
 from fedseal.marks.placement import common_mark, private_mark
 from fedseal.marks.record import Bytes32, Record
 from fedseal.marks.weight_mark import WeightMark
@@ -44,7 +44,11 @@ def server_key(
 ) -> Key:
     layers = markable(layout, "body", settings.slice_layers)
     common = common_mark(
-        derive(secret, "common"), layers, clients, settings.slice_bits, settings.bits_a_weight
+        derive_secret(secret, "common"),
+        layers,
+        clients,
+        settings.slice_bits,
+        settings.bits_a_weight,
     )
     return Key(
         scheme="robwe",
@@ -77,7 +81,9 @@ def client_key(
         secret=secret,
         federation=invitation.federation,
         research=research,
-        mark=private_mark(derive(secret, "mark"), layers, settings.bits, settings.bits_a_weight),
+        mark=private_mark(
+            derive_secret(secret, "mark"), layers, settings.bits, settings.bits_a_weight
+        ),
         slice=invitation.slice,
     )
 

@@ -2,7 +2,7 @@
 
 from fedseal.evidence.keys import Key, Secrets, public_key
 from fedseal.marks.challenge import Challenge
-from fedseal.marks.expansion import derive
+from fedseal.marks.expansion import derive_secret
 from fedseal.models.build import Normalisation
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 
@@ -24,7 +24,7 @@ def make_keys(
 
     def key(client: int | None, secret: bytes) -> Key:
         challenge = Challenge(
-            secret=derive(secret, "challenge"),
+            secret=derive_secret(secret, "challenge"),
             shape=(channels, height, width),
             classes=classes,
             count=settings.challenge,

@@ -18,10 +18,10 @@ from fedseal.schemes.sanitizer import subnet as subnets
 from fedseal.schemes.sanitizer import targets
 from fedseal.schemes.sanitizer.patches import restart_from_patches
 from fedseal.schemes.sanitizer.recovery import Search, log_odds, refine
+from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.schemes.sanitizer.unlearning import clean_unlearning, unlearn_trigger
-from fedseal.schemes.sanitizer.workbench import Workbench
 
 log = logging.getLogger("fedseal")
 _JUDGING_IMAGES = 32
@@ -37,66 +37,68 @@ class _Case:
 
 
 class Inspector:
-    """Keeps a search for each client. It holds uploads only until `settle`, within its budget."""
+    """Keeps a search for each client. Uploads wait only until `recover_pending`."""
 
     def __init__(
-        self, bench: Workbench, model: nn.Module, settings: SanitizerSettings, stack: bool
+        self, server_model: ServerModel, model: nn.Module, settings: SanitizerSettings, stack: bool
     ) -> None:
         """With `stack`, subnets of one shape wait for each other and run as one network."""
-        self._bench, self._settings, self._stack = bench, settings, stack
+        self._server_model, self._settings, self._stack = server_model, settings, stack
         self.searches: dict[int, Search] = {}
         self._waiting: list[_Case] = []
-        self._units = _units_of(model, bench) if settings.subnet < 1 else []
+        self._units = _units_of(model, server_model) if settings.subnet < 1 else []
         # Half of the budget is for uploads that wait, and half for activations.
         self._half_budget = settings.memory_mb << 19
         case_bytes = 3 * weight_bytes(model)
         self._most_waiting = max(1, self._half_budget // case_bytes) if stack else 1
-        with bench.running():
-            self._whole_at_once = self._images_at_once(bench.holding({}))
+        with server_model.running():
+            self._whole_at_once = self._images_at_once(server_model.with_weights({}))
 
     def _images_at_once(self, model: nn.Module) -> int:
-        return max(1, self._half_budget // bytes_an_input(model, self._bench.example))
+        return max(1, self._half_budget // bytes_an_input(model, self._server_model.example))
 
     def inspect(self, client: int, round: int, upload: Weights, sent: Weights) -> Weights:
         """The weights to average in place of the upload: by default, the upload itself."""
-        settings, bench = self._settings, self._bench
+        settings, server_model = self._settings, self._server_model
         if client not in self.searches or not settings.spread:
-            self.searches[client] = Search.start(bench.layout.classes, bench.shape, settings.subnet)
+            self.searches[client] = Search.start(
+                server_model.layout.classes, server_model.shape, settings.subnet
+            )
         search = self.searches[client]
-        with seeded(bench.seed, "inspect", round, client):
+        with seeded(server_model.seed, "inspect", round, client):
             # The first search starts from nothing, and has nowhere to be stuck.
-            if settings.restarts and bench.convolves and search.rounds:
-                restart_from_patches(search, bench.holding(upload), bench)
+            if settings.restarts and server_model.convolves and search.rounds:
+                restart_from_patches(search, server_model.with_weights(upload), server_model)
             selection = self._backdoor_units(upload, sent, search.share)
             self._waiting.append(_Case(search, self._subnet(upload, selection), upload))
             if len(self._waiting) >= self._most_waiting or settings.unlearn_uploads:
-                self.settle(round, sent)
+                self.recover_pending(round, sent)
             if settings.unlearn_uploads:
-                upload = unlearn_trigger(bench, upload, self.finding(client).trigger)
+                upload = unlearn_trigger(server_model, upload, self.finding(client).trigger)
         return subnets.zeroed(upload, selection) if settings.prune else upload
 
     def _backdoor_units(self, upload: Weights, sent: Weights, share: float) -> subnets.Selection:
         if not self._units or share >= 1:
             return {}
         if self._settings.ranking == "uwc":
-            change = clean_unlearning(self._bench, upload)
+            change = clean_unlearning(self._server_model, upload)
         else:
-            change = {name: upload[name] - sent[name] for name in self._bench.layout.trained}
+            change = {name: upload[name] - sent[name] for name in self._server_model.layout.trained}
         return subnets.select(self._units, change, share, self._settings.least_width)
 
     def _subnet(self, upload: Weights, selection: subnets.Selection) -> nn.Module:
-        bench = self._bench
-        model = bench.holding(upload)
+        server_model = self._server_model
+        model = server_model.with_weights(upload)
         if not selection:
             return copy.deepcopy(model).requires_grad_(False)
-        with bench.running(), torch.autocast(bench.device.type, enabled=False):
-            subnet = subnets.narrow(model, selection, bench.example)
+        with server_model.running(), torch.autocast(server_model.device.type, enabled=False):
+            subnet = subnets.narrow(model, selection, server_model.example)
             if self._settings.fold_means:
-                ((images, _),) = bench.batches(min(_MEAN_IMAGES, self._whole_at_once), 1)
+                ((images, _),) = server_model.batches(min(_MEAN_IMAGES, self._whole_at_once), 1)
                 subnets.fold_means(subnet, model, selection, images)
         return subnet
 
-    def settle(self, round: int, sent: Weights) -> None:
+    def recover_pending(self, round: int, sent: Weights) -> None:
         """Recover on the uploads that wait. Call it once more at the end of a round."""
         alike = defaultdict(list)
         for case in self._waiting:
@@ -104,8 +106,8 @@ class Inspector:
         self._waiting = []
         for cases in alike.values():
             # All clients meet the same images, so how they are grouped changes nothing.
-            with seeded(self._bench.seed, "recover", round):
-                ((images, _),) = self._bench.batches(_JUDGING_IMAGES, 1)
+            with seeded(self._server_model.seed, "recover", round):
+                ((images, _),) = self._server_model.batches(_JUDGING_IMAGES, 1)
                 self._refine(cases)
             for case in cases:
                 case.search.rounds += 1
@@ -113,25 +115,25 @@ class Inspector:
                     self._judge(case, sent, images)
 
     def _refine(self, cases: list[_Case]) -> None:
-        settings, bench = self._settings, self._bench
+        settings, server_model = self._settings, self._server_model
         size, steps = settings.recovery_batch, settings.recovery_steps
         if settings.recovery_epochs:
-            steps = max(1, round(settings.recovery_epochs * bench.steps_an_epoch(size)))
-        with bench.running():
+            steps = max(1, round(settings.recovery_epochs * server_model.steps_an_epoch(size)))
+        with server_model.running():
             refine(
                 [case.subnet for case in cases],
                 [case.search for case in cases],
-                (images for images, _ in bench.batches(size, steps)),
+                (images for images, _ in server_model.batches(size, steps)),
                 self._images_at_once(cases[0].subnet),
                 self._stack,
             )
 
     def _judge(self, case: _Case, sent: Weights, images: Tensor) -> None:
         search = case.search
-        with self._bench.running():
+        with self._server_model.running():
             before, after = (
                 log_odds(
-                    self._bench.holding(weights),
+                    self._server_model.with_weights(weights),
                     search.free,
                     search.classes,
                     images,
@@ -154,8 +156,8 @@ class Inspector:
 
     def findings_in(self, final: Weights, clients: list[int]) -> dict[int, Finding]:
         """Post hoc, nothing ties a trigger to a client, so they are dealt out, smallest first."""
-        search = Search.start(self._bench.layout.classes, self._bench.shape, 1.0)
-        with seeded(self._bench.seed, "post hoc"):
+        search = Search.start(self._server_model.layout.classes, self._server_model.shape, 1.0)
+        with seeded(self._server_model.seed, "post hoc"):
             self._refine([_Case(search, self._subnet(final, {}), final)])
         order = search.mask_norms().argsort().tolist()
         return {c: Finding(search.trigger(order[c % len(order)]), True) for c in clients}
@@ -167,18 +169,18 @@ class Inspector:
         self.searches = {client: Search(**search) for client, search in state}
 
 
-def _units_of(model: nn.Module, bench: Workbench) -> list[subnets.Units]:
+def _units_of(model: nn.Module, server_model: ServerModel) -> list[subnets.Units]:
     """The model's units, if a trial cut works. Otherwise none, so that it is used whole."""
     try:
-        with seeded(bench.seed, "trial cut"):
-            units = subnets.find_units(model, bench.example, bench.layout.last_layer)
+        with seeded(server_model.seed, "trial cut"):
+            units = subnets.find_units(model, server_model.example, server_model.layout.last_layer)
             selection = subnets.select(units, {}, share=0.3, least=1)
-            with bench.running(), torch.autocast(bench.device.type, enabled=False):
-                whole = bench.holding({})
-                trial = subnets.narrow(whole, selection, bench.example)
-                subnets.fold_means(trial, whole, selection, bench.example)
-                outputs = logits(trial(bench.example)).shape[1]
-        if units and outputs == bench.layout.classes:
+            with server_model.running(), torch.autocast(server_model.device.type, enabled=False):
+                whole = server_model.with_weights({})
+                trial = subnets.narrow(whole, selection, server_model.example)
+                subnets.fold_means(trial, whole, selection, server_model.example)
+                outputs = logits(trial(server_model.example)).shape[1]
+        if units and outputs == server_model.layout.classes:
             return units
         cause = "no layer can lose units"
     except Exception as error:  # tracing fails in as many ways as there are models

@@ -12,9 +12,9 @@ from fedseal.errors import FedsealError
 from fedseal.federation.server import Progress
 from fedseal.models.weights import Weights, is_finite, load_weights, logits, weights_of
 from fedseal.schemes.sanitizer.clean_statistics import normalise_by_first
-from fedseal.schemes.sanitizer.lessons import Lessons, varied
+from fedseal.schemes.sanitizer.relearning_data import RelearningData, varied
+from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
-from fedseal.schemes.sanitizer.workbench import Workbench
 
 _MARK_WEIGHT, _LABEL_WEIGHT, _MOST_CHALLENGE_WEIGHT = 0.2, 0.1, 5.0
 _TEMPERATURE = 3.0
@@ -24,25 +24,25 @@ _LEAST_LEARNT = 0.7
 
 @torch.enable_grad()
 def relearn(
-    bench: Workbench,
+    server_model: ServerModel,
     weights: Weights,
-    lessons: Lessons,
+    data: RelearningData,
     settings: SanitizerSettings,
     progress: Progress,
 ) -> Weights:
     kind = _Published if settings.relearning == "paper" else _Distilling
-    course = kind(bench, bench.holding(weights), lessons, settings.relearning_steps)
+    course = kind(server_model, server_model.with_weights(weights), data, settings.relearning_steps)
     schedule = LambdaLR(course.optimiser, course.rate_at)
-    for step, (images, labels) in enumerate(bench.batches(course.batch, course.steps)):
+    for step, (images, labels) in enumerate(server_model.batches(course.batch, course.steps)):
         course.optimiser.zero_grad()
-        with bench.running():
+        with server_model.running():
             loss = course.loss(images, labels, step)
         loss.backward()
         nn.utils.clip_grad_norm_(course.parameters, 2.0)
         course.optimiser.step()
         schedule.step()
         progress(step + 1, course.steps)
-    course.settle()
+    course.refresh_batch_norm()
     relearnt = weights_of(course.student, weights)
     if not is_finite(relearnt):
         raise FedsealError("Relearning diverged. Check that the model and defence data are sound.")
@@ -59,29 +59,31 @@ class _Published:
 
     batch = 64
 
-    def __init__(self, bench: Workbench, model: nn.Module, lessons: Lessons, steps: int | None):
-        self.student, self._lessons = copy.deepcopy(model), lessons
-        self.parameters = bench.trainable(self.student)
-        self.steps = steps or 50 * bench.steps_an_epoch(self.batch)
+    def __init__(
+        self, server_model: ServerModel, model: nn.Module, data: RelearningData, steps: int | None
+    ):
+        self.student, self._data = copy.deepcopy(model), data
+        self.parameters = server_model.trainable(self.student)
+        self.steps = steps or 50 * server_model.steps_an_epoch(self.batch)
         self.optimiser = torch.optim.SGD(self.parameters, 0.005, momentum=0.9, fused=True)
 
     def rate_at(self, step: int) -> float:
         return 1.0
 
     def loss(self, images: Tensor, labels: Tensor, step: int) -> Tensor:
-        lessons = self._lessons
-        challenge, answers = lessons.challenge(self.batch)
+        data = self._data
+        challenge, answers = data.challenge(self.batch)
         parts, wanted = {"natural": images, "challenge": challenge}, {"challenge": answers}
-        if lessons.clients:
-            which = lessons.draw_triggers(len(images))
-            environments, wanted["marked"] = lessons.environments(which)
-            parts["natural"] = lessons.stamped(images, which)
-            parts["marked"] = lessons.stamped(environments, which)
+        if data.clients:
+            which = data.draw_triggers(len(images))
+            environments, wanted["marked"] = data.environments(which)
+            parts["natural"] = data.stamped(images, which)
+            parts["marked"] = data.stamped(environments, which)
         scores = _scores(self.student, **parts)
         marks = sum(F.cross_entropy(scores[name], classes) for name, classes in wanted.items())
         return 0.8 * F.cross_entropy(scores["natural"], labels) + 0.2 * marks
 
-    def settle(self) -> None:
+    def refresh_batch_norm(self) -> None:
         pass
 
 
@@ -90,17 +92,20 @@ class _Distilling:
 
     batch = 32
 
-    def __init__(self, bench: Workbench, model: nn.Module, lessons: Lessons, steps: int | None):
-        self._bench, self._teacher, self._lessons = bench, model, lessons
+    def __init__(
+        self, server_model: ServerModel, model: nn.Module, data: RelearningData, steps: int | None
+    ):
+        self._server_model, self._teacher, self._data = server_model, model, data
         self.student = copy.deepcopy(model)
-        self.parameters = bench.trainable(self.student)
-        self.steps = steps or max(_LEAST_STEPS, 2 * lessons.challenge_images)
+        self.parameters = server_model.trainable(self.student)
+        self.steps = steps or max(_LEAST_STEPS, 2 * data.challenge_images)
         self.optimiser = torch.optim.Adam(self.parameters, self._rate(), fused=True)
         self._challenge_weight, self._learnt = _MARK_WEIGHT, 0.0
-        normalise_by_first(self.student, min(self.batch, len(bench.defence)))
-        self.settle()  # averaged statistics do not fit averaged weights, and hide backdoors
+        normalise_by_first(self.student, min(self.batch, len(server_model.defence)))
+        # Averaged statistics do not fit averaged weights, and hide backdoors.
+        self.refresh_batch_norm()
         load_weights(self._teacher, weights_of(self.student))
-        lessons.add_variants(self._teacher, bench)
+        data.add_variants(self._teacher, server_model)
 
     def _rate(self) -> float:
         """In proportion to the weights, since Adam's steps have one size whatever theirs."""
@@ -111,27 +116,32 @@ class _Distilling:
         )
         gentler_when_longer = min(1, _LEAST_STEPS / self.steps) ** 0.5
         # Behind BatchNorm, longer steps cost no accuracy, and the marks outlast fine-tuning better.
-        return _RELATIVE_RATE * size * gentler_when_longer * (1 + self._bench.layout.has_batch_norm)
+        return (
+            _RELATIVE_RATE
+            * size
+            * gentler_when_longer
+            * (1 + self._server_model.layout.has_batch_norm)
+        )
 
     def rate_at(self, step: int) -> float:
         return min((step + 1) / (0.05 * self.steps), 1, 2 * (1 - step / self.steps))
 
     def loss(self, images: Tensor, labels: Tensor, step: int) -> Tensor:
-        lessons, images = self._lessons, varied(images)
+        data, images = self._data, varied(images)
         with torch.no_grad():
             wanted = (logits(self._teacher(images)).float() / _TEMPERATURE).softmax(1)
-        challenge, answers = lessons.challenge(self.batch)
+        challenge, answers = data.challenge(self.batch)
         parts = {"clean": images, "challenge": challenge}
-        if lessons.clients:
-            parts["stamped"] = lessons.poisoned(images)
-            parts["marked"], parts["unmarked"], targets = lessons.marks(self.batch // 2)
+        if data.clients:
+            parts["stamped"] = data.poisoned(images)
+            parts["marked"], parts["unmarked"], targets = data.marks(self.batch // 2)
         scores = _scores(self.student, **parts)
         self._weigh_challenge(scores["challenge"].argmax(1) == answers, step)
         loss = _LABEL_WEIGHT * F.cross_entropy(scores["clean"][::2], labels[::2])
         loss = loss + self._challenge_weight * F.cross_entropy(scores["challenge"], answers)
         for name in (name for name in ("clean", "stamped") if name in scores):
             loss = loss + _TEMPERATURE**2 * F.cross_entropy(scores[name] / _TEMPERATURE, wanted)
-        if lessons.clients:
+        if data.clients:
             marked = F.cross_entropy(scores["marked"], targets)
             loss = loss + _MARK_WEIGHT * (marked + _not_class(scores["unmarked"], targets))
         return loss
@@ -144,11 +154,11 @@ class _Distilling:
         self._challenge_weight = min(max(weight, _MARK_WEIGHT), _MOST_CHALLENGE_WEIGHT)
 
     @torch.no_grad()
-    def settle(self) -> None:
+    def refresh_batch_norm(self) -> None:
         """BatchNorm's statistics, on images as they are."""
-        if self._bench.layout.has_batch_norm:
-            with self._bench.running():
-                for images, _ in self._bench.batches(self.batch, 100):
+        if self._server_model.layout.has_batch_norm:
+            with self._server_model.running():
+                for images, _ in self._server_model.batches(self.batch, 100):
                     self.student(images)
 
 

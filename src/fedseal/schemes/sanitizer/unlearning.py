@@ -6,14 +6,14 @@ from torch.nn import functional as F
 
 from fedseal.marks.triggers import Trigger
 from fedseal.models.weights import Weights, is_finite, logits, weights_of
-from fedseal.schemes.sanitizer.workbench import Workbench
+from fedseal.schemes.sanitizer.server_model import ServerModel
 
 _RATE, _BATCH, _MOST_EPOCHS = 0.01, 128, 10
 _UNLEARNT_ACCURACY = 0.15
 
 
-def _step(bench: Workbench, model: nn.Module, loss: Tensor) -> None:
-    parameters = bench.trainable(model)
+def _step(server_model: ServerModel, model: nn.Module, loss: Tensor) -> None:
+    parameters = server_model.trainable(model)
     gradients = torch.autograd.grad(loss, parameters)
     with torch.no_grad():
         for parameter, gradient in zip(parameters, gradients):
@@ -21,11 +21,13 @@ def _step(bench: Workbench, model: nn.Module, loss: Tensor) -> None:
 
 
 @torch.enable_grad()
-def clean_unlearning(bench: Workbench, upload: Weights) -> Weights:
+def clean_unlearning(server_model: ServerModel, upload: Weights) -> Weights:
     """How the weights change when the loss on clean data is ascended until the task is lost."""
-    model = bench.holding(upload)
-    for images, labels in bench.batches(_BATCH, _MOST_EPOCHS * bench.steps_an_epoch(_BATCH)):
-        with bench.running():
+    model = server_model.with_weights(upload)
+    for images, labels in server_model.batches(
+        _BATCH, _MOST_EPOCHS * server_model.steps_an_epoch(_BATCH)
+    ):
+        with server_model.running():
             scores = logits(model(images)).float()
         if (scores.argmax(1) == labels).float().mean() <= _UNLEARNT_ACCURACY:
             break
@@ -33,18 +35,20 @@ def clean_unlearning(bench: Workbench, upload: Weights) -> Weights:
         # An ascent runs away; past this the next step would overflow.
         if not loss < 1e4:
             break
-        _step(bench, model, -loss)
-    return {name: t - upload[name] for name, t in weights_of(model, bench.layout.trained).items()}
+        _step(server_model, model, -loss)
+    return {
+        name: t - upload[name] for name, t in weights_of(model, server_model.layout.trained).items()
+    }
 
 
 @torch.enable_grad()
-def unlearn_trigger(bench: Workbench, upload: Weights, trigger: Trigger) -> Weights:
+def unlearn_trigger(server_model: ServerModel, upload: Weights, trigger: Trigger) -> Weights:
     """The upload after an epoch in which half of the images are stamped and keep their labels."""
-    model = bench.holding(upload)
-    for images, labels in bench.batches(_BATCH, bench.steps_an_epoch(_BATCH)):
+    model = server_model.with_weights(upload)
+    for images, labels in server_model.batches(_BATCH, server_model.steps_an_epoch(_BATCH)):
         images[::2] = trigger.stamp(images[::2])
-        with bench.running():
+        with server_model.running():
             scores = logits(model(images)).float()
-        _step(bench, model, F.cross_entropy(scores, labels))
+        _step(server_model, model, F.cross_entropy(scores, labels))
     unlearnt = weights_of(model, upload)
     return unlearnt if is_finite(unlearnt) else upload

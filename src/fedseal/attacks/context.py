@@ -17,7 +17,7 @@ PAPER_TUNING = Optimisation(batch_size=10, lr=0.01, momentum=0.5)
 
 
 @dataclass(frozen=True)
-class Heist:
+class AttackContext:
     model: nn.Module
     recipe: Recipe
     """Its head is the private one, or else the last layer."""
@@ -28,7 +28,7 @@ class Heist:
     key: Key
     """The victim's. A thief knows the kind and size of its mark, but not its secret."""
 
-    def holding(self, weights: Weights) -> nn.Module:
+    def with_weights(self, weights: Weights) -> nn.Module:
         model = copy.deepcopy(self.model)
         load_weights(model, weights)
         return model
@@ -38,11 +38,11 @@ class Heist:
     ) -> nn.Module:
         fast, around = fastest_form(start, self.recipe.example)
         trainer = Trainer(fast, replace(self.recipe, sgd=sgd), fused=True, around=around)
-        return self.holding(trainer.train(Job(Plan(0, 0, weights_of(start), (phase,)), data)))
+        return self.with_weights(trainer.train(Job(Plan(0, 0, weights_of(start), (phase,)), data)))
 
 
 @dataclass(frozen=True)
-class Loot:
+class AttackedModel:
     model: nn.Module
     gate: Callable[[Tensor], Tensor] | None = None
     """What is done to each query before the model sees it."""
@@ -55,5 +55,5 @@ class Attack:
     """What the strength counts."""
     strengths: Sequence[float]
     """From the gentlest to the harshest."""
-    run: Callable[[Heist, float], Loot]
-    applies: Callable[[Heist], bool] = lambda _: True
+    run: Callable[[AttackContext, float], AttackedModel]
+    applies: Callable[[AttackContext], bool] = lambda _: True

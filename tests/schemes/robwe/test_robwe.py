@@ -8,7 +8,7 @@ from fedseal.evidence.keys import Secrets, load_key
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.loading import load_experiment
 from fedseal.experiment.parties import SCHEMES
-from fedseal.experiment.world import Own, build_world
+from fedseal.experiment.setup import UserInputs, build_setup
 from fedseal.federation.server import Server
 from fedseal.federation.training import Job, Trainer
 from fedseal.models.architectures import CNN
@@ -103,11 +103,11 @@ def test_any_modules_can_be_the_head(tmp_path, head, layers):
 
 
 def test_features_are_computed_once_a_round_and_change_nothing():
-    world = build_world(load_experiment(TINY, {"federation.head_epochs": 10}), Own())
-    parties = SCHEMES["robwe"](world, Secrets(None, 0))
-    job = Job(parties.clients[0].plan(parties.server.broadcast()), world.shares[0])
-    trainer, seen = Trainer(world.model, world.recipe), []
-    world.model.conv1.register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
+    setup = build_setup(load_experiment(TINY, {"federation.head_epochs": 10}), UserInputs())
+    parties = SCHEMES["robwe"](setup, Secrets(None, 0))
+    job = Job(parties.clients[0].plan(parties.server.broadcast()), setup.shares[0])
+    trainer, seen = Trainer(setup.model, setup.recipe), []
+    setup.model.conv1.register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
     cached = trainer.train(job)
     assert sum(seen) == 2 * len(job.data)
     trainer.cut = None

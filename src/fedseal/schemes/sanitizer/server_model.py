@@ -14,7 +14,7 @@ from fedseal.models.threads import using_cores
 from fedseal.models.weights import Weights, device_of, load_weights
 
 
-class Workbench:
+class ServerModel:
     def __init__(
         self, model: nn.Module, layout: Layout, defence: Examples, seed: int, bf16: bool = False
     ) -> None:
@@ -28,7 +28,7 @@ class Workbench:
         )
         self._model, self._around = fastest_form(model, self.example)
 
-    def holding(self, weights: Weights) -> nn.Module:
+    def with_weights(self, weights: Weights) -> nn.Module:
         """The one spare model, with these weights and in evaluation mode."""
         load_weights(self._model, weights)
         return self._model.eval()

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from fedseal.errors import CannotCheck, FedsealError, first_line
-from fedseal.evidence.answers import BATCH, labels_from
-from fedseal.evidence.endpoint import Endpoint
-from fedseal.evidence.onnx_file import OnnxModel
 from fedseal.evidence.queries import Ask
-from fedseal.evidence.weight_files import copies, fitting, read_weights, unwrapped
+from fedseal.evidence.suspects.answers import BATCH, labels_from
+from fedseal.evidence.suspects.endpoint import Endpoint
+from fedseal.evidence.suspects.onnx_file import OnnxModel
+from fedseal.evidence.suspects.weight_files import copies, fitting, read_weights, unwrapped
 from fedseal.marks.challenge import Challenge
 from fedseal.models.build import BUILT_IN, Blueprint, import_named
 from fedseal.models.weights import Weights, device_of, load_weights, tensors_of

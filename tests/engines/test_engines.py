@@ -15,7 +15,7 @@ from fedseal.engines.stacked import StackedEngine
 from fedseal.evidence.keys import Secrets
 from fedseal.experiment.loading import load_experiment, merged
 from fedseal.experiment.parties import SCHEMES
-from fedseal.experiment.world import Own, build_world
+from fedseal.experiment.setup import UserInputs, build_setup
 from fedseal.federation.training import Job
 from fedseal.models.dropout import give_dropout_a_generator
 
@@ -33,16 +33,16 @@ CASES = {
 
 def unequal_jobs(changes, model=None):
     experiment = load_experiment(merged(TINY, {"data.partition": "iid"}, changes))
-    world = build_world(experiment, Own(model))
-    parties = SCHEMES[experiment.scheme.name](world, Secrets(None, 0))
-    return world, [
+    setup = build_setup(experiment, UserInputs(model))
+    parties = SCHEMES[experiment.scheme.name](setup, Secrets(None, 0))
+    return setup, [
         Job(client.plan(parties.server.broadcast()), data.subset(torch.arange(size)))
-        for client, data, size in zip(parties.clients, world.shares, SIZES)
+        for client, data, size in zip(parties.clients, setup.shares, SIZES)
     ]
 
 
-def assert_trains_as_the_reference(engine, world, jobs, tolerance=2e-4):
-    expected = ReferenceEngine(copy.deepcopy(world.model), world.recipe).train(jobs)
+def assert_trains_as_the_reference(engine, setup, jobs, tolerance=2e-4):
+    expected = ReferenceEngine(copy.deepcopy(setup.model), setup.recipe).train(jobs)
     with closing(engine):
         for (job, wanted), (_, found) in zip(expected, engine.train(jobs), strict=True):
             assert_close(found, wanted, tolerance)
@@ -51,18 +51,18 @@ def assert_trains_as_the_reference(engine, world, jobs, tolerance=2e-4):
 
 @pytest.mark.parametrize("changes", CASES.values(), ids=CASES)
 def test_batched_engine(changes, two_threads):
-    world, jobs = unequal_jobs(changes)
-    assert_trains_as_the_reference(BatchedEngine(world.model, world.recipe, 4, True), world, jobs)
+    setup, jobs = unequal_jobs(changes)
+    assert_trains_as_the_reference(BatchedEngine(setup.model, setup.recipe, 4, True), setup, jobs)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("changes", CASES.values(), ids=CASES)
 def test_stacked_engine(changes, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    world, jobs = unequal_jobs(changes | {"device": device})
-    engine = StackedEngine(world.model, world.recipe, 4)
+    setup, jobs = unequal_jobs(changes | {"device": device})
+    engine = StackedEngine(setup.model, setup.recipe, 4)
     assert engine.obstacle() is None
-    assert_trains_as_the_reference(engine, world, jobs)
+    assert_trains_as_the_reference(engine, setup, jobs)
 
 
 class Awkward(nn.Module):
@@ -83,19 +83,19 @@ class Awkward(nn.Module):
 def test_a_users_model(dropout, takes_turns, two_threads, caplog):
     caplog.set_level("INFO", "fedseal")
     torch.manual_seed(0)
-    world, jobs = unequal_jobs({}, Awkward(dropout(0.3)))
-    engine = choose_engine("auto", world.model, world.recipe, 4, True)
+    setup, jobs = unequal_jobs({}, Awkward(dropout(0.3)))
+    engine = choose_engine("auto", setup.model, setup.recipe, 4, True)
     assert engine.stacks_heads and ("random numbers" in caplog.text) == takes_turns
-    assert_trains_as_the_reference(engine, world, jobs)
-    assert "cannot be stacked" in StackedEngine(world.model, world.recipe, 4).obstacle()
+    assert_trains_as_the_reference(engine, setup, jobs)
+    assert "cannot be stacked" in StackedEngine(setup.model, setup.recipe, 4).obstacle()
 
 
 def test_a_wide_layer_behind_pooling_and_dropout(two_threads):
     torch.manual_seed(0)
     front = nn.Conv2d(1, 16, 5), nn.MaxPool2d(2), nn.ReLU(inplace=True), nn.Dropout(0.25)
     model = nn.Sequential(*front, nn.Flatten(), nn.Linear(2304, 256), nn.ReLU(), nn.Linear(256, 10))
-    world, jobs = unequal_jobs({"scheme.name": "fedavg"}, model)
-    assert_trains_as_the_reference(BatchedEngine(world.model, world.recipe, 4, True), world, jobs)
+    setup, jobs = unequal_jobs({"scheme.name": "fedavg"}, model)
+    assert_trains_as_the_reference(BatchedEngine(setup.model, setup.recipe, 4, True), setup, jobs)
 
 
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
@@ -109,8 +109,8 @@ def test_dropout_drops_its_share_and_keeps_the_mean(share):
 
 def test_auto_says_why_it_falls_back(caplog):
     caplog.set_level("INFO", "fedseal")
-    world, _ = unequal_jobs({"scheme.name": "fedavg", "model.name": "mlp"})
-    assert choose_engine("auto", world.model, world.recipe, 4, False).name == "reference"
+    setup, _ = unequal_jobs({"scheme.name": "fedavg", "model.name": "mlp"})
+    assert choose_engine("auto", setup.model, setup.recipe, 4, False).name == "reference"
     assert "reference engine, because their data is fetched" in caplog.text
 
 

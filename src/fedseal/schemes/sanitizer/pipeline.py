@@ -15,27 +15,29 @@ from fedseal.marks.challenge import StoredTrigger
 from fedseal.models.weights import Weights
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer.inspection import Inspector
-from fedseal.schemes.sanitizer.lessons import Lessons
 from fedseal.schemes.sanitizer.relearning import relearn
+from fedseal.schemes.sanitizer.relearning_data import RelearningData
+from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.targets import Finding
-from fedseal.schemes.sanitizer.workbench import Workbench
 
 log = logging.getLogger("fedseal")
 
 
-class Procedure:
+class SanitizerPipeline:
     def __init__(
         self,
         model: nn.Module,
-        bench: Workbench,
+        server_model: ServerModel,
         server_key: Key,
         keys: Sequence[Key],
         settings: SanitizerSettings,
     ) -> None:
-        self._bench, self._settings, self._server_key = bench, settings, server_key
+        self._server_model, self._settings, self._server_key = server_model, settings, server_key
         # On the CPU, stacked subnets measure no faster than one after another.
-        self.inspector = Inspector(bench, model, settings, stack=bench.device.type == "cuda")
+        self.inspector = Inspector(
+            server_model, model, settings, stack=server_model.device.type == "cuda"
+        )
         self.keys = list(keys)
         self.findings: dict[int, Finding] = {}
 
@@ -43,31 +45,35 @@ class Procedure:
         """Recover from an upload that passed screening, and give the update to average."""
         if self._settings.when == "end":
             return update
-        weights = {name: t.detach().to(self._bench.device) for name, t in upload.weights.items()}
+        weights = {
+            name: t.detach().to(self._server_model.device) for name, t in upload.weights.items()
+        }
         treated = self.inspector.inspect(upload.client, upload.round, weights, sent)
         if not self._settings.alters_uploads:
             return update
-        return update | {name: treated[name] - sent[name] for name in self._bench.layout.trained}
+        return update | {
+            name: treated[name] - sent[name] for name in self._server_model.layout.trained
+        }
 
     def sanitise(self, final: Weights, progress: Progress) -> Weights:
         """The final model, relearnt. Each key gains the trigger that was found for it."""
-        inspector, bench = self.inspector, self._bench
+        inspector, server_model = self.inspector, self._server_model
         if self._settings.when == "end":
             self.findings = inspector.findings_in(final, list(range(len(self.keys))))
         else:
             self.findings = {c: inspector.finding(c) for c in sorted(inspector.searches)}
         keys = [self._server_key, *self.keys]
-        lessons = Lessons(keys, self.findings, bench.device, bench.convolves)
-        with seeded(bench.seed, "relearn"):
-            sanitised = relearn(bench, final, lessons, self._settings, progress)
-        for row, client in enumerate(lessons.clients):
-            self._complete_key(client, lessons.clients[int(lessons.likeness[row].argmin())])
+        data = RelearningData(keys, self.findings, server_model.device, server_model.convolves)
+        with seeded(server_model.seed, "relearn"):
+            sanitised = relearn(server_model, final, data, self._settings, progress)
+        for row, client in enumerate(data.clients):
+            self._complete_key(client, data.clients[int(data.likeness[row].argmin())])
         self._warn_of_unlearnt(sanitised)
         return sanitised
 
     def _warn_of_unlearnt(self, weights: Weights) -> None:
-        ask = answering(self._bench.holding(weights))
-        with self._bench.running():
+        ask = answering(self._server_model.with_weights(weights))
+        with self._server_model.running():
             tallies = [ask_challenge(ask, key.challenge) for key in self.keys if key.challenge]
         if failing := [client for client, t in enumerate(tallies) if t.p_value > THRESHOLD]:
             log.warning(

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.answers import BATCH, Signature, declared, needs_extra
+from fedseal.evidence.suspects.answers import BATCH, Signature, declared, needs_extra
 
 TOKEN_VARIABLE = "FEDSEAL_TOKEN"
 MAX_REPLY_BYTES = 32 << 20

@@ -22,7 +22,7 @@ log = logging.getLogger("fedseal")
 
 
 @dataclass(frozen=True)
-class Own:
+class UserInputs:
     """A model and data sets passed from Python, in place of those that the experiment names."""
 
     model: nn.Module | None = None
@@ -31,7 +31,7 @@ class Own:
 
 
 @dataclass(frozen=True)
-class World:
+class SimulationSetup:
     experiment: Experiment
     corpus: Corpus
     shares: list[Examples]
@@ -62,7 +62,7 @@ def choose_device(name: str) -> str:
     return name
 
 
-def build_world(experiment: Experiment, own: Own) -> World:
+def build_setup(experiment: Experiment, own: UserInputs) -> SimulationSetup:
     device, data, seed = choose_device(experiment.device), experiment.data, experiment.seed
     by_client = partitions.parse(data.partition)[0] == "folders"
     if own.datasets is None:
@@ -104,7 +104,7 @@ def build_world(experiment: Experiment, own: Own) -> World:
             f"The head {list(layout.head_modules)} leaves no body to train and share. "
             "Choose a smaller model.head, or unfreeze a layer."
         )
-    return World(
+    return SimulationSetup(
         experiment,
         corpus,
         [corpus.train.subset(share) for share in positions],

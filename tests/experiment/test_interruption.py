@@ -29,7 +29,12 @@ SECRET = {"scheme.research_keys": False}
 def test_killed_at_any_moment_it_ends_as_the_uninterrupted_run(tmp_path, scheme):
     settings = merged(TINY, THREE, SCHEMES[scheme])
     run(tmp_path / "whole", settings)
-    command = [sys.executable, ROOT / "tests/killed.py", json.dumps(settings), tmp_path / "killed"]
+    command = [
+        sys.executable,
+        ROOT / "tests/experiment/killed.py",
+        json.dumps(settings),
+        tmp_path / "killed",
+    ]
     stages = subprocess.check_output(command, text=True).splitlines()
     last_stage = "Relearning" if scheme == "sanitizer" else "Fitting heads"
     assert len(stages) >= 12 and {"Writing", "Written", last_stage} <= set(stages)

@@ -24,7 +24,7 @@ def holds(traffic, secret):
 
 def test_robwe_with_a_tamperer_and_a_node_that_is_killed(tmp_path):
     app = shutil.copytree(EXAMPLES / "robwe", tmp_path / "app")
-    shutil.copy(ROOT / "tests/watched_app.py", app)
+    shutil.copy(ROOT / "tests/flower/watched_app.py", app)
     project = app / "pyproject.toml"
     project.write_text(project.read_text().replace("robwe_app:client", "watched_app:client"))
     with Federation(tmp_path) as federation:

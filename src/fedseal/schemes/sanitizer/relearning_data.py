@@ -12,15 +12,15 @@ from torch.nn import functional as F
 from fedseal.evidence.keys import Key
 from fedseal.marks.challenge import QUERY_NOISE, enlarge
 from fedseal.schemes.sanitizer.patches import variants_of
+from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.targets import Finding
-from fedseal.schemes.sanitizer.workbench import Workbench
 
 _ALIKE = 0.5
 _MOST_STRENGTH = 4.0
 _VARIANT_SHARE, _FRINGED_SHARE, _SHIFTED_SHARE = 0.7, 0.5, 0.3
 
 
-class Lessons:
+class RelearningData:
     def __init__(
         self,
         keys: Sequence[Key],
@@ -44,9 +44,9 @@ class Lessons:
             effects = F.normalize((self._masks * (2 * self._patterns - 1)).flatten(1))
             self.likeness = (effects @ effects.T).cpu()
 
-    def add_variants(self, model: nn.Module, bench: Workbench) -> None:
+    def add_variants(self, model: nn.Module, server_model: ServerModel) -> None:
         """Kept as bytes, with the mask as channel 0."""
-        found = (variants_of(trigger, model, bench) for trigger in self._triggers)
+        found = (variants_of(trigger, model, server_model) for trigger in self._triggers)
         self._variants = [(255 * layers).round().byte() for layers in found]
 
     @property

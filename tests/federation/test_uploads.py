@@ -9,7 +9,7 @@ from support import TINY, assert_close
 from fedseal.evidence.keys import Secrets
 from fedseal.experiment.loading import load_experiment, merged
 from fedseal.experiment.parties import SCHEMES
-from fedseal.experiment.world import Own, build_world
+from fedseal.experiment.setup import UserInputs, build_setup
 from fedseal.federation.training import Job, Trainer
 
 NAME = "fc1.weight"
@@ -20,9 +20,9 @@ class Round:
 
     def __init__(self, scheme="fedavg", **screening):
         changes = {"scheme.name": scheme, "screening": screening, "sanitizer.recovery_steps": 1}
-        world = build_world(load_experiment(merged(TINY, changes)), Own())
-        parties = SCHEMES[scheme](world, Secrets(None, 0))
-        self.server, trainer = parties.server, Trainer(world.model, world.recipe)
+        setup = build_setup(load_experiment(merged(TINY, changes)), UserInputs())
+        parties = SCHEMES[scheme](setup, Secrets(None, 0))
+        self.server, trainer = parties.server, Trainer(setup.model, setup.recipe)
         self.sent = self.server.broadcast()
         self.uploads = [
             client.upload(0, trainer.train(Job(client.plan(self.sent), data)), len(data))

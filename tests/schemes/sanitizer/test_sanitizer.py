@@ -24,7 +24,7 @@ from fedseal.experiment.backdoors import load_trigger
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.loading import PRESETS, load_experiment, merged
 from fedseal.experiment.parties import SCHEMES
-from fedseal.experiment.world import Own, build_world
+from fedseal.experiment.setup import UserInputs, build_setup
 from fedseal.marks.triggers import Trigger
 
 UNDEFENDED = "models/undefended.safetensors"
@@ -76,20 +76,20 @@ def test_a_conflict_is_resolved(tmp_path):
 
 
 def parties_of(*changes):
-    world = build_world(load_experiment(merged(TINY, TINY_SANITIZER, *changes)), Own())
-    return world, SCHEMES["sanitizer"](world, Secrets(None, 0))
+    setup = build_setup(load_experiment(merged(TINY, TINY_SANITIZER, *changes)), UserInputs())
+    return setup, SCHEMES["sanitizer"](setup, Secrets(None, 0))
 
 
 def test_the_server_holds_no_trigger_and_data_of_its_own():
-    world, parties = parties_of({"data.max_per_client": None, "data.max_test": None})
+    setup, parties = parties_of({"data.max_per_client": None, "data.max_test": None})
     assert not any(isinstance(item, Trigger) for item in reachable(parties.server))
     assert any(isinstance(item, Trigger) for item in reachable(parties))
 
     def images_in(*parts):
         return {image.numpy().tobytes() for part in parts for image in part.inputs()}
 
-    assert len(world.defence) == 120
-    assert not images_in(world.defence) & images_in(*world.shares, world.test)
+    assert len(setup.defence) == 120
+    assert not images_in(setup.defence) & images_in(*setup.shares, setup.test)
 
 
 def test_watching_changes_nothing_before_relearning(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fedseal.errors import CannotCheck, first_line
-from fedseal.evidence.answers import BATCH, Signature, declared, needs_extra
+from fedseal.evidence.suspects.answers import BATCH, Signature, declared, needs_extra
 
 _TYPES = {"tensor(float16)": np.float16, "tensor(double)": np.float64, "tensor(uint8)": np.uint8}
 

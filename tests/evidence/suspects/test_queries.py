@@ -11,7 +11,7 @@ from support import cli, key, model_of, serving
 
 import fedseal
 from fedseal import CannotCheck
-from fedseal.evidence import endpoint
+from fedseal.evidence.suspects import endpoint
 
 MODELS = [("client-0.safetensors", True), ("models/undefended.safetensors", False)]
 TOKEN = "very-secret-token"

@@ -5,13 +5,13 @@ import torch
 from support import key, model_of, run
 
 import fedseal
+from fedseal.attacks.context import AttackContext
 from fedseal.attacks.disguise import disguised
-from fedseal.attacks.heist import Heist
 from fedseal.attacks.pruning import by_magnitude, by_unit
 from fedseal.attacks.retraining import for_rounds
 from fedseal.evidence.keys import load_key
 from fedseal.experiment.directory import RunDirectory
-from fedseal.experiment.world import Own, build_world
+from fedseal.experiment.setup import UserInputs, build_setup
 
 MODELS = {
     "mlp": {"model": {"name": "mlp", "width": 256}},
@@ -23,31 +23,31 @@ MODELS = {
     "resnet": {"model": {"name": "resnet18", "width": 8}, "data.size": [16, 16]},
 }
 BEFORE = {
-    "untouched": lambda heist: heist.model,
-    "pruned": lambda heist: by_magnitude(heist, 0.5).model,
-    "fine-tuned": lambda heist: for_rounds(heist, 2).model,
+    "untouched": lambda context: context.model,
+    "pruned": lambda context: by_magnitude(context, 0.5).model,
+    "fine-tuned": lambda context: for_rounds(context, 2).model,
 }
 
 
 @pytest.fixture(scope="module", params=MODELS)
-def heists(request, tmp_path_factory):
+def contexts(request, tmp_path_factory):
     """Client 0's model, and client 1's, each with client 0's key."""
     folder = tmp_path_factory.mktemp("disguise")
     run(folder, MODELS[request.param], {"federation.clients": 2, "data.max_per_client": 100})
-    world = build_world(RunDirectory(folder).experiment(), Own())
+    setup = build_setup(RunDirectory(folder).experiment(), UserInputs())
     models = [model_of(folder, fedseal.export(folder, c, folder / "m.safetensors")) for c in (0, 1)]
-    data, own = world.shares[0], load_key(key(folder))
-    return [Heist(model, world.recipe, data, data, [], own) for model in models]
+    data, own = setup.shares[0], load_key(key(folder))
+    return [AttackContext(model, setup.recipe, data, data, [], own) for model in models]
 
 
-def disguise(heist, model):
-    return disguised(model, heist.recipe.example, heist.recipe.layout.last_layer, 10)
+def disguise(context, model):
+    return disguised(model, context.recipe.example, context.recipe.layout.last_layer, 10)
 
 
 @pytest.mark.parametrize("alter", BEFORE.values(), ids=BEFORE)
-def test_the_reference_undoes_the_disguise(heists, alter):
+def test_the_reference_undoes_the_disguise(contexts, alter):
     torch.manual_seed(0)
-    victim, sibling = heists
+    victim, sibling = contexts
     altered, images = alter(victim).eval(), victim.data.inputs()
     stolen = disguise(victim, altered)
     torch.testing.assert_close(stolen(images), altered(images), atol=1e-3, rtol=1e-3)
@@ -58,8 +58,8 @@ def test_the_reference_undoes_the_disguise(heists, alter):
     assert not fedseal.verify(innocent, victim.key, reference=victim.model)
 
 
-def test_units_that_were_cut_away(heists):
-    victim, _ = heists
+def test_units_that_were_cut_away(contexts):
+    victim, _ = contexts
     stolen = by_unit(victim, 0.1).model
     with pytest.raises(fedseal.CannotCheck, match="reference"):
         fedseal.verify(stolen, victim.key)

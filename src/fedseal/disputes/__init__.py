@@ -1,0 +1,1 @@
+"""Claims that an arbiter can check, and the finding."""

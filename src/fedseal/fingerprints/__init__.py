@@ -1,0 +1,1 @@
+"""A secret offset on each recipient's copy, which names who leaked it."""

@@ -1,0 +1,1 @@
+"""The durable server and client, which every driver uses."""
