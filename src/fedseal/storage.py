@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,10 @@ def read_bytes(path: Path, what: str, limit: int | None = None) -> bytes:
     return content
 
 
-def read_json(path: Path, what: str, limit: int | None = None) -> dict[str, Any]:
+def read_json(
+    path: Path, what: str, limit: int | None = None, newest: int = FORMAT_VERSION
+) -> dict[str, Any]:
+    """`newest` is the last version of this format that can be read."""
     try:
         content = json.loads(read_bytes(path, what, limit))
     except json.JSONDecodeError as error:
@@ -70,17 +74,17 @@ def read_json(path: Path, what: str, limit: int | None = None) -> dict[str, Any]
         cause = "it is not JSON text"
     else:
         if isinstance(content, dict):
-            require_known_version(content.get("version"), f"The {what} {path}")
+            require_known_version(content.get("version"), f"The {what} {path}", newest)
             return content
         cause = "it holds no JSON object"
     raise FedsealError(f"{path} is damaged or is not a {what}: {cause}. Restore it from a copy.")
 
 
-def require_known_version(version: object, subject: str) -> None:
-    if isinstance(version, int) and version > FORMAT_VERSION:
+def require_known_version(version: object, subject: str, newest: int = FORMAT_VERSION) -> None:
+    if isinstance(version, int) and version > newest:
         raise FedsealError(
             f"{subject} has format version {version}, and this fedseal reads up to "
-            f"{FORMAT_VERSION}. Upgrade fedseal."
+            f"{newest}. Upgrade fedseal."
         )
 
 
@@ -117,15 +121,27 @@ def pack(state: Any) -> bytes:
         return {"$tensor": name}
 
     outline = json.dumps(state, default=set_aside)
-    return tensors_to_bytes(tensors, {"outline": outline})
+    return tensors_to_bytes(tensors, {"outline": outline, "checksum": _checksum(outline, tensors)})
+
+
+def _checksum(outline: str, tensors: Mapping[str, Tensor]) -> int:
+    value = zlib.crc32(outline.encode())
+    for name in sorted(tensors):
+        flat = tensors[name].detach().cpu().contiguous().view(-1)
+        value = zlib.crc32(flat.view(torch.uint8).numpy(), value) if len(flat) else value
+    return value
 
 
 def unpack(content: bytes, subject: str) -> Any:
     tensors, about = tensors_from_bytes(content, subject)
     try:
+        if "checksum" in about and about["checksum"] != _checksum(about["outline"], tensors):
+            raise FedsealError(
+                f"{subject} is damaged: its checksum does not match. Restore it from a copy."
+            )
         return json.loads(
             about["outline"],
             object_hook=lambda node: tensors[node["$tensor"]] if "$tensor" in node else node,
         )
-    except (KeyError, ValueError, TypeError, RecursionError):
+    except (KeyError, ValueError, TypeError, AttributeError, RecursionError):
         raise FedsealError(f"{subject} is damaged, or was not written by fedseal.") from None

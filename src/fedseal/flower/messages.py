@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from torch import Tensor
 
 from fedseal.models.weights import Weights
 
@@ -25,8 +26,25 @@ def content(weights: Weights | None = None, **values: Any) -> RecordDict:
     return record
 
 
-def as_record(weights: Weights) -> ArrayRecord:
-    return ArrayRecord({name: tensor.detach().cpu() for name, tensor in weights.items()})
+def as_record(weights: Mapping[str, Tensor]) -> ArrayRecord:
+    """NumPy has no bfloat16, so that travels as float32, which holds it exactly."""
+    plain = {n: t.float() if t.dtype == torch.bfloat16 else t for n, t in weights.items()}
+    return ArrayRecord({name: tensor.detach().cpu() for name, tensor in plain.items()})
+
+
+def in_form_of(weights: Mapping[str, Tensor], form: ArrayRecord) -> ArrayRecord:
+    """The arrays of `form` in its order and types, since some strategies match by position.
+
+    Those that `weights` lacks are taken from `form` as they are.
+    """
+    changed = as_record({name: tensor for name, tensor in weights.items() if name in form})
+    return ArrayRecord(
+        {name: _as_type(changed.get(name, array), array.dtype) for name, array in form.items()}
+    )
+
+
+def _as_type(array: Array, dtype: str) -> Array:
+    return array if array.dtype == dtype else Array(array.numpy().astype(dtype))
 
 
 def values_in(message: Message) -> Mapping[str, Any]:
