@@ -1,18 +1,18 @@
 """Arrays as people store them, brought to one layout: NCHW inputs and classes counted from 0."""
 
-import logging
 from typing import Literal
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.data.examples import Corpus, from_tensors
+from fedseal.data.labels import number_classes as number_classes
 from fedseal.errors import FedsealError
 from fedseal.settings import Settings
 
-log = logging.getLogger("fedseal")
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """Training inputs and labels, then test inputs and labels."""
 
@@ -21,7 +21,7 @@ class Reading(Settings):
     """How to take the inputs of a source."""
 
     kind: Literal["auto", "features"] = "auto"
-    size: tuple[int, int] | None = None
+    size: tuple[PositiveInt, PositiveInt] | None = None
 
 
 def corpus_from_arrays(arrays: Arrays, reading: Reading, device: str = "cpu") -> Corpus:
@@ -39,37 +39,13 @@ def corpus_from_arrays(arrays: Arrays, reading: Reading, device: str = "cpu") ->
             f"Training inputs have shape {x_train.shape[1:]} and test inputs {x_test.shape[1:]}. "
             "Store both alike."
         )
-    names, (train_labels, test_labels) = number_classes([_flat(y_train), _flat(y_test)])
+    names, (train_labels, test_labels) = number_classes([y_train, y_test])
     is_image = x_train.ndim > 2 and reading.kind == "auto"
     train, test = (
         (_images(inputs, reading.size) if is_image else _features(inputs)).to(device)
         for inputs in (x_train, x_test)
     )
     return Corpus(from_tensors(train, train_labels), from_tensors(test, test_labels), names)
-
-
-def number_classes(parts: list[np.ndarray]) -> tuple[list[str], list[Tensor]]:
-    values, numbers = np.unique(np.concatenate(parts), return_inverse=True)
-    if len(values) < 2:
-        raise FedsealError("All examples have the same label. A classifier needs two classes.")
-    names = [str(value) for value in values]
-    if names != [str(number) for number in range(len(names))]:
-        shown = ", ".join(f"{name} → {number}" for number, name in enumerate(names[:12]))
-        log.info("Labels are numbered in sorted order: %s%s", shown, ", …" * (len(names) > 12))
-    return names, list(torch.from_numpy(numbers).split([len(part) for part in parts]))
-
-
-def _flat(labels: np.ndarray) -> np.ndarray:
-    rows = labels.reshape(len(labels), -1)
-    if rows.shape[1] > 1:
-        if not (np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all()):
-            raise FedsealError("Labels with several columns must be one-hot: one class an example.")
-        return rows.argmax(1)
-    if rows.dtype.kind in "SU":
-        return rows[:, 0].astype(str)
-    if not np.isfinite(rows).all() or (rows != rows.astype(np.int64)).any():
-        raise FedsealError("Labels hold fractions or NaN. Store a whole class number an example.")
-    return rows[:, 0].astype(np.int64)
 
 
 def _features(inputs: np.ndarray) -> Tensor:
