@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -9,9 +10,9 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from fedseal.errors import FedsealError
-from fedseal.marks import expansion
+from fedseal.marks import expansion, lora
 from fedseal.marks.record import Bytes32, Record
-from fedseal.marks.weight_mark import Segment, WeightMark
+from fedseal.marks.weight_mark import MAX_MATRIX_CELLS, Segment, WeightMark
 from fedseal.models.layout import Shapes
 from fedseal.settings import MAX_BITS, MAX_CLIENTS
 
@@ -42,10 +43,54 @@ def _spread(bits: int, sizes: Sequence[int], bits_a_weight: float) -> list[int]:
     return shares
 
 
+@dataclass(frozen=True)
+class _Site:
+    """Where bits can go: a tensor's single weights, or the whole rows of an adapter's update."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    factors: lora.Factors | None = None
+
+    @property
+    def units(self) -> int:
+        return self.shape[0] if self.factors else math.prod(self.shape)
+
+    @property
+    def weights_a_unit(self) -> int:
+        return min(self.factors.rank, self.shape[1]) if self.factors else 1
+
+    def drawn(self, secret: bytes, count: int) -> np.ndarray:
+        return expansion.distinct(secret, f"positions/{self.tensor}", count, self.units)
+
+    def segment(self, secret: bytes, bits: int, units: np.ndarray | None) -> Segment:
+        if self.factors:
+            rows = np.arange(self.units) if units is None else units
+            width = self.shape[1]
+            count = min(self.factors.columns, width)
+            columns = expansion.distinct(secret, f"columns/{self.tensor}", count, width)
+            units = (rows[:, None] * width + columns).ravel()
+        stored = None if units is None else np.sort(units).astype("<u4").tobytes()
+        return Segment(
+            tensor=self.tensor, shape=self.shape, bits=bits, positions=stored, factors=self.factors
+        )
+
+
+def _sites(layers: Shapes, in_updates: bool) -> list[_Site]:
+    adapters = lora.adapters_in(layers) if in_updates else {}
+    replaced = {factors.a for _, _, factors in adapters.values()}
+    return [
+        _Site(*adapters.get(name, (name, shape)))
+        for name, shape in layers.items()
+        if name not in replaced
+    ]
+
+
 def private_mark(
-    secret: bytes, layers: Shapes, bits: int | None, bits_a_weight: float
+    secret: bytes, layers: Shapes, bits: int | None, bits_a_weight: float, in_updates: bool = True
 ) -> WeightMark:
-    sizes = [math.prod(shape) for shape in layers.values()]
+    """Without `in_updates`, an adapter's factors are marked like any other tensor."""
+    sites = _sites(layers, in_updates)
+    sizes = [site.units * site.weights_a_unit for site in sites]
     capacity = _capacity(sizes, bits_a_weight)
     bits = bits or max(min(USUAL_BITS, capacity), MIN_BITS)
     if bits > capacity:
@@ -54,31 +99,38 @@ def private_mark(
             f"capacity of {sum(sizes)} weights is {capacity} bits. Mark more layers, or lower "
             f"the bits (a verdict needs {MIN_BITS})."
         )
-    most = max(4096, 4 * bits)  # more positions would only make the matrix large
     segments = []
-    for (name, shape), size, share in zip(
-        layers.items(), sizes, _spread(bits, sizes, bits_a_weight)
-    ):
+    for site, share in zip(sites, _spread(bits, sizes, bits_a_weight)):
         if share:
-            some = (
-                expansion.distinct(secret, f"positions/{name}", most, size) if size > most else None
-            )
-            segments.append(_segment(name, shape, share, some))
+            # More positions would only make the matrix large.
+            most = max(max(4096, 4 * bits) // site.weights_a_unit, 1)
+            some = site.drawn(secret, most) if site.units > most else None
+            segments.append(site.segment(secret, share, some))
     return WeightMark(secret=secret, segments=tuple(segments))
 
 
-def _segment(name: str, shape: tuple[int, ...], bits: int, positions: np.ndarray | None) -> Segment:
-    stored = None if positions is None else np.sort(positions).astype("<u4").tobytes()
-    return Segment(tensor=name, shape=shape, bits=bits, positions=stored)
-
-
 class Carrier(Record):
-    """A tensor of the body, and how many of its weights and bits each slice has."""
+    """A tensor or an adapter of the body, and how many of its weights and bits each slice has."""
 
     tensor: str
     shape: tuple[int, ...]
     weights: int = Field(ge=1)
     bits: int = Field(ge=1)
+    factors: lora.Factors | None = None
+
+    @model_validator(mode="after")
+    def _has_whole_rows(self) -> Self:
+        if self.factors and (len(self.shape) != 2 or min(self.shape) < 1 or not self.units):
+            raise ValueError("a slice has no row of its update")
+        return self
+
+    @property
+    def site(self) -> _Site:
+        return _Site(self.tensor, self.shape, self.factors)
+
+    @property
+    def units(self) -> int:
+        return self.weights // self.site.weights_a_unit
 
 
 class CommonMark(Record):
@@ -91,7 +143,7 @@ class CommonMark(Record):
     @model_validator(mode="after")
     def _slices_fit(self) -> Self:
         used = [carrier.weights * self.clients for carrier in self.carriers]
-        if any(count > math.prod(carrier.shape) for count, carrier in zip(used, self.carriers)):
+        if any(carrier.units * self.clients > carrier.site.units for carrier in self.carriers):
             raise ValueError("the slices do not fit their tensors")
         if sum(used) > _MAX_SLICE_WEIGHTS or sum(c.bits for c in self.carriers) > MAX_BITS:
             raise ValueError(f"past the limit of {MAX_BITS} bits or {_MAX_SLICE_WEIGHTS} weights")
@@ -100,33 +152,42 @@ class CommonMark(Record):
     @cached_property
     def slices(self) -> tuple[WeightMark, ...]:
         dealt = [
-            expansion.distinct(
-                self.secret, f"positions/{c.tensor}", c.weights * self.clients, math.prod(c.shape)
-            ).reshape(self.clients, c.weights)
+            c.site.drawn(self.secret, c.units * self.clients).reshape(self.clients, c.units)
             for c in self.carriers
         ]
+        secrets = (expansion.derive_secret(self.secret, f"slice/{n}") for n in range(self.clients))
         return tuple(
             WeightMark(
-                secret=expansion.derive_secret(self.secret, f"slice/{client}"),
+                secret=secret,
                 segments=tuple(
-                    _segment(c.tensor, c.shape, c.bits, positions[client])
-                    for c, positions in zip(self.carriers, dealt)
+                    c.site.segment(secret, c.bits, units[client])
+                    for c, units in zip(self.carriers, dealt)
                 ),
             )
-            for client in range(self.clients)
+            for client, secret in enumerate(secrets)
         )
 
 
 def common_mark(
-    secret: bytes, layers: Shapes, clients: int, bits: int | None, bits_a_weight: float
+    secret: bytes,
+    layers: Shapes,
+    clients: int,
+    bits: int | None,
+    bits_a_weight: float,
+    in_updates: bool = True,
 ) -> CommonMark:
     """Slices in the last of the layers, reaching back until each has room."""
     wanted = min(_WEIGHTS_A_SLICE_BIT * (bits or USUAL_BITS), _MAX_SLICE_WEIGHTS // clients)
-    shares: dict[str, int] = {}
-    for name in reversed(list(layers)):
-        share = min(math.prod(layers[name]) // clients, wanted - sum(shares.values()))
-        if share:
-            shares = {name: share, **shares}
+    sites = _sites(layers, in_updates)
+    for factors in filter(None, (site.factors for site in sites)):
+        cells_a_row = factors.columns * (bits or USUAL_BITS)
+        wanted = min(wanted, MAX_MATRIX_CELLS // cells_a_row * factors.rank)
+    shares: dict[_Site, int] = {}
+    for site in reversed(sites):
+        needed = max(wanted - sum(shares.values()), 0) // site.weights_a_unit
+        needed = needed if shares else max(needed, 1)  # one row may be more than a slice needs
+        if units := min(site.units // clients, needed):
+            shares = {site: units * site.weights_a_unit, **shares}
     shares = dict(sorted(shares.items(), key=lambda item: item[1]))
     sizes = list(shares.values())
     capacity = _capacity(sizes, bits_a_weight)
@@ -138,8 +199,10 @@ def common_mark(
             f"fewer slice bits (a verdict needs {MIN_BITS})."
         )
     carriers = [
-        Carrier(tensor=name, shape=layers[name], weights=size, bits=share)
-        for (name, size), share in zip(shares.items(), _spread(bits, sizes, bits_a_weight))
+        Carrier(
+            tensor=site.tensor, shape=site.shape, weights=size, bits=share, factors=site.factors
+        )
+        for (site, size), share in zip(shares.items(), _spread(bits, sizes, bits_a_weight))
         if share
     ]
     return CommonMark(secret=secret, clients=clients, carriers=tuple(carriers))

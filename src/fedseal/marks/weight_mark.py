@@ -14,22 +14,28 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.marks import expansion
+from fedseal.marks.lora import Factors
 from fedseal.marks.record import Blob, Bytes32, Record, canonical
+from fedseal.models.layout import Shapes
 from fedseal.settings import MAX_BITS
 
 MAX_MATRIX_CELLS = 1 << 28
 _CACHE_BYTES = 64 << 20
 _HINGE_MARGIN, _HINGE_WEIGHT = 0.1, 0.2  # FedIPR's
+_LEAST_WEIGHT = 1e-3
+_LEAST_LORA_WEIGHT = 5e-3  # B starts at zero, and its marks must outlast merging in bf16
 
 
 class Segment(Record):
-    """Some of a mark's bits, in one tensor."""
+    """Some of a mark's bits, in one tensor or in the update of one LoRA adapter."""
 
     tensor: str
     shape: tuple[int, ...]
     bits: int = Field(ge=1, le=MAX_BITS)
     positions: Blob | None = None
     """Little-endian 32-bit indices into the flattened tensor; absent for all of it."""
+    factors: Factors | None = None
+    """Present when the tensor is an update. Its positions then share their rows and columns."""
 
     @model_validator(mode="after")
     def _positions_fit(self) -> Self:
@@ -37,7 +43,20 @@ class Segment(Record):
             raise ValueError("empty segment")
         if self.positions and np.frombuffer(self.positions, "<u4").max() >= math.prod(self.shape):
             raise ValueError("a position lies outside its tensor")
+        if self.factors and not self._is_grid():
+            raise ValueError("the positions in an update do not form a grid")
         return self
+
+    def _is_grid(self) -> bool:
+        if len(self.shape) != 2 or not isinstance(index := self.index(), Tensor):
+            return False
+        rows, columns = self._grid()
+        return len(rows) * len(columns) == len(index) and bool((index.diff() > 0).all())
+
+    def _grid(self) -> tuple[Tensor, Tensor]:
+        index = self.index()
+        assert isinstance(index, Tensor)
+        return (index // self.shape[1]).unique(), (index % self.shape[1]).unique()
 
     @property
     def size(self) -> int:
@@ -49,7 +68,50 @@ class Segment(Record):
         return torch.from_numpy(np.frombuffer(self.positions, "<u4").astype(np.int64))
 
     def values(self, weights: Mapping[str, Tensor]) -> Tensor:
+        if self.factors and self.tensor not in weights:
+            return self.factors.product(weights, *self._grid()).flatten()
         return weights[self.tensor].reshape(-1)[self.index()].float()
+
+    @property
+    def moved(self) -> str:
+        """The tensor that embedding changes."""
+        return self.factors.b if self.factors else self.tensor
+
+    def fits(self, shapes: Shapes) -> bool:
+        if self.factors:
+            return self.factors.fit(shapes, self.shape)
+        return shapes.get(self.tensor) == self.shape
+
+    def embed(self, weights: Mapping[str, Tensor], matrix: Tensor, signs: Tensor) -> None:
+        """Make the smallest move that gives each projection its sign, with a margin."""
+        values, tensor = self.values(weights).cpu(), weights[self.moved]
+        if self.factors:
+            rows, columns = self._grid()
+            free, least = len(rows) * min(self.factors.rank, len(columns)), _LEAST_LORA_WEIGHT
+        else:
+            free, least = len(values), _LEAST_WEIGHT
+        # 1.5 standard deviations of a projection, or less where that would make the weights grow.
+        size = max(float(values.norm()), least * math.sqrt(free))
+        margin = min(1.5, math.sqrt(free / (3 * self.bits))) * size
+        lack = (margin - signs * (matrix @ values)).clamp(min=0)
+        # Solving is the costly step, and a bit that has most of its margin is safe.
+        if not lack.max() > margin / 4:
+            return
+        if self.factors:
+            # A row of B changes one row of the update, so other clients' rows stay as they are.
+            directions, effects = self.factors.basis(weights, columns)
+            slopes = (matrix.unflatten(1, (len(rows), -1)) @ effects.T).flatten(1)
+            move = _shortest(slopes, signs * lack).view(len(rows), -1) @ directions
+            tensor[rows] = (tensor[rows].float().cpu() + move.view_as(tensor[rows])).to(tensor)
+        else:
+            tensor.view(-1)[self.index()] = (values + _shortest(matrix, signs * lack)).to(tensor)
+
+
+def _shortest(matrix: Tensor, wanted: Tensor) -> Tensor:
+    """The shortest vector whose product with the matrix is as wanted."""
+    gram = matrix @ matrix.T
+    gram.diagonal().add_(1e-4)  # two bits in four weights can be singular
+    return torch.linalg.solve_ex(gram, wanted)[0] @ matrix
 
 
 class _MatrixCache:
@@ -95,6 +157,10 @@ class WeightMark(Record):
         # Bound to the placement: otherwise a forger could pick positions to suit each bit in turn.
         return expansion.derive_secret(self.secret, canonical(self.plain(without={"secret"})))
 
+    def fits(self, shapes: Shapes) -> bool:
+        """Whether a model with these trained tensors can be given the mark."""
+        return all(segment.fits(shapes) for segment in self.segments)
+
     def bits(self) -> Tensor:
         return expansion.bits(self._seed, "bits", self.length)
 
@@ -125,7 +191,7 @@ class WeightMark(Record):
     @torch.no_grad()
     def project(self, weights: dict[str, Tensor], bits: Tensor | None = None) -> None:
         """Replace the marked tensors by the nearest ones in which every bit has its margin."""
-        for name in {segment.tensor for segment in self.segments}:
+        for name in {segment.moved for segment in self.segments}:
             weights[name] = weights[name].clone(memory_format=torch.contiguous_format)
         self.project_in_place(weights, bits)
 
@@ -135,23 +201,4 @@ class WeightMark(Record):
         for (segment, matrix), sign in zip(
             self.matrices(), signs.split([segment.bits for segment in self.segments])
         ):
-            values = segment.values(weights).cpu()
-            margin = _margin(values, segment.bits)
-            lack = (margin - sign * (matrix @ values)).clamp(min=0)
-            # Solving is the costly step, and a bit that has most of its margin is safe.
-            if lack.max() > margin / 4:
-                values = values + torch.linalg.solve_ex(_gram(matrix), sign * lack)[0] @ matrix
-                tensor = weights[segment.tensor]
-                tensor.view(-1)[segment.index()] = values.to(tensor)
-
-
-def _gram(matrix: Tensor) -> Tensor:
-    gram = matrix @ matrix.T
-    gram.diagonal().add_(1e-4)  # two bits in four weights can be singular
-    return gram
-
-
-def _margin(values: Tensor, bits: int) -> float:
-    """1.5 standard deviations of a projection, or less where that would make the weights grow."""
-    size = max(float(values.norm()), 1e-3 * math.sqrt(len(values)))
-    return min(1.5, math.sqrt(len(values) / (3 * bits))) * size
+            segment.embed(weights, matrix, sign)
