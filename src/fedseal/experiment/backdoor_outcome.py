@@ -1,86 +1,119 @@
 """What became of the clients' backdoors, and of the watermarks that took their place."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
+from fedseal.data.examples import Examples
 from fedseal.evidence.queries import answering, ask_challenge, ask_environment, detection_rate
 from fedseal.evidence.statistics import THRESHOLD
-from fedseal.experiment.evaluation import Evaluator, mean
-from fedseal.experiment.parties import Parties
+from fedseal.experiment.backdoors import Backdoors
 from fedseal.experiment.setup import SimulationSetup
-from fedseal.models.weights import device_of, load_weights, weights_of
-from fedseal.schemes.sanitizer.server import SanitizerServerHalf
+from fedseal.models.weights import Weights, device_of, load_weights, weights_of
+from fedseal.schemes.sanitizer.pipeline import SanitizerPipeline
 
 Row = dict[str, Any]
+AnswersOf = Callable[[Weights, Examples], Tensor]
+"""The class that the model with these weights gives to each example."""
+_RATES = "asr", "asr_with_target", "asr_any"
 _REFRESHING_BATCH, _REFRESHING_STEPS = 64, 30
+_CURVE_EXAMPLES, _CURVE_TRIGGERS = 100, 20
 
 
 def _means(rows: list[Row], *names: str) -> Row:
-    return {name: mean([row[name] for row in rows if row.get(name) is not None]) for name in names}
+    values = {name: [row[name] for row in rows if row.get(name) is not None] for name in names}
+    return {name: fmean(own) if own else None for name, own in values.items()}
+
+
+def after_round(backdoors: Backdoors, answers: AnswersOf, weights: Weights) -> Row:
+    """A quick estimate of attack success, for a round's line of metrics."""
+    test = backdoors.setup.test.first(_CURVE_EXAMPLES)
+    rates = backdoors.attack_success(partial(answers, weights), test, _CURVE_TRIGGERS)
+    return _means(rates, "asr") if rates else {}
 
 
 def try_backdoors(
-    setup: SimulationSetup, parties: Parties, evaluator: Evaluator, rows: list[Row]
+    backdoors: Backdoors, answers: AnswersOf, weights: Weights, rows: list[Row]
 ) -> Row:
-    rates = evaluator.attack_success(parties.server.weights, setup.test)
-    for client, rate in rates.items():
-        rows[client] |= rate | {"target": parties.triggers[client].target}
-    found = _means(rows, "asr", "asr_with_target", "asr_any")
+    """The summary's entries on attack success. A client's row gets those of its strongest."""
+    rates = backdoors.attack_success(partial(answers, weights), backdoors.setup.test)
+    if not rates:
+        return {}
+    for rate in sorted(rates, key=lambda rate: rate["asr"]):
+        rows[rate["client"]] |= {name: rate[name] for name in (*_RATES, "target")}
+    malicious = [rate for rate in rates if rate["client"] in backdoors.malicious]
+    found = _means(rates, *_RATES)
     return found | {
-        "asr_worst": max(rate["asr"] for rate in rates.values()),
-        "asr_malicious": mean([rates[c]["asr"] for c in parties.malicious if c in rates]),
+        "asr_worst": max(rate["asr"] for rate in rates),
+        "asr_malicious": _means(malicious, "asr")["asr"],
         "wdr": found["asr_with_target"],  # undefended, the watermark is the backdoor itself
+        "backdoors": [{n: rate[n] for n in ("client", "target", "asr")} for rate in rates],
     }
 
 
 def query_marks(
-    setup: SimulationSetup,
-    server: SanitizerServerHalf,
-    parties: Parties,
-    evaluator: Evaluator,
+    backdoors: Backdoors,
+    answers: AnswersOf,
+    weights: Weights,
+    unsanitised: Weights,
+    pipeline: SanitizerPipeline,
     rows: list[Row],
 ) -> Row:
-    model, unsanitised = copy.deepcopy(setup.model), copy.deepcopy(setup.model)
-    load_weights(model, server.weights)
-    load_weights(unsanitised, server.unsanitised)
-    ask, false_claims = answering(model), 0
-    for row, key in zip(rows, parties.keys):
+    """The summary's entries on Sanitizer's keys and findings, and on the model before them."""
+    setup = backdoors.setup
+    ask, ask_before = (answering(_model_with(setup, own)) for own in (weights, unsanitised))
+    false_claims = targets_right = 0
+    for row, key in zip(rows, pipeline.keys):
         assert key.challenge
         tally = ask_challenge(ask, key.challenge)
         row |= {"verified": tally.p_value <= THRESHOLD, "p_value": tally.p_value}
         row |= {"match_rate": tally.rate, **ask_environment(ask, key)}
-        finding = server.pipeline.findings.get(row["id"])
+        finding = pipeline.findings.get(row["id"])
         row["trigger_found"] = bool(finding and finding.is_clear)
         row["recovered_target"] = key.trigger.target if key.trigger else None
-        if true := parties.triggers.get(row["id"]):
+        if planted := backdoors.triggers.get(row["id"]):
+            true = max(planted, key=lambda trigger: trigger.target == row["recovered_target"])
             row["wdr_true_trigger"] = detection_rate(ask, key.challenge, true, true.target)
-        false_claims += ask_challenge(answering(unsanitised), key.challenge).p_value <= THRESHOLD
+            targets_right += true.target == row["recovered_target"]
+        false_claims += ask_challenge(ask_before, key.challenge).p_value <= THRESHOLD
     found = _means(rows, "match_rate", "wdr", "wdr_bare", "wdr_decoy", "wdr_true_trigger")
     found["triggers_found"] = sum(row["trigger_found"] for row in rows)
-    found["targets_right"] = sum(row["recovered_target"] == row.get("target", -1) for row in rows)
-    found["false_claims"] = false_claims
+    found |= {"targets_right": targets_right, "false_claims": false_claims}
     if not setup.experiment.sanitizer.alters_uploads:
-        right = evaluator.answers(server.unsanitised, setup.test) == setup.test.labels
-        found["undefended_accuracy"] = int(right.sum()) / len(right)
-        rates = list(evaluator.attack_success(server.unsanitised, setup.test).values())
-        means = _means(rates, "asr", "asr_with_target", "asr_any")
-        found |= {f"undefended_{name}": value for name, value in means.items()}
-        if setup.layout.has_batch_norm:
-            found["undefended_asr_refreshed"] = _asr_once_refreshed(unsanitised, setup, evaluator)
+        found |= _undefended(backdoors, answers, unsanitised)
     return found
 
 
-def _asr_once_refreshed(
-    model: nn.Module, setup: SimulationSetup, evaluator: Evaluator
-) -> float | None:
+def _undefended(backdoors: Backdoors, answers: AnswersOf, weights: Weights) -> Row:
+    setup = backdoors.setup
+    right = answers(weights, setup.test) == setup.test.labels
+    rates = backdoors.attack_success(partial(answers, weights), setup.test)
+    found = {"accuracy": int(right.sum()) / len(right), **_means(rates, *_RATES)}
+    found["asr_each"] = [rate["asr"] for rate in rates]
+    if setup.layout.has_batch_norm:
+        fresh = with_fresh_statistics(setup, weights)
+        rates = backdoors.attack_success(partial(answers, fresh), setup.test)
+        found["asr_refreshed"] = _means(rates, "asr")["asr"]
+        found["asr_each_refreshed"] = [rate["asr"] for rate in rates]
+    return {f"undefended_{name}": value for name, value in found.items()}
+
+
+def _model_with(setup: SimulationSetup, weights: Weights) -> nn.Module:
+    model = copy.deepcopy(setup.model)
+    load_weights(model, weights)
+    return model
+
+
+def with_fresh_statistics(setup: SimulationSetup, weights: Weights) -> Weights:
     """Averaged BatchNorm statistics can hide a backdoor, until any clean training replaces them."""
     assert setup.defence
-    batches = setup.defence.batches(_REFRESHING_BATCH)
+    model, batches = _model_with(setup, weights), setup.defence.batches(_REFRESHING_BATCH)
     whole = (images for images in islice(batches, _REFRESHING_STEPS) if len(images) > 1)
     update_bn(whole, model, device_of(model))
-    rates = evaluator.attack_success(weights_of(model), setup.test)
-    return mean([rate["asr"] for rate in rates.values()])
+    return weights_of(model)

@@ -84,10 +84,15 @@ def summarise(
     }
     if parties.keys and parties.keys[0].mark:
         summary |= _read_marks(parties, evaluator, rows)
-    if parties.triggers:
-        summary |= backdoor_outcome.try_backdoors(setup, parties, evaluator, rows)
-    if isinstance(parties.server, SanitizerServerHalf):
-        summary |= backdoor_outcome.query_marks(setup, parties.server, parties, evaluator, rows)
+    server, backdoors = parties.server, parties.backdoors
+    if backdoors:
+        summary |= backdoor_outcome.try_backdoors(
+            backdoors, evaluator.answers, server.weights, rows
+        )
+    if backdoors and isinstance(server, SanitizerServerHalf):
+        summary |= backdoor_outcome.query_marks(
+            backdoors, evaluator.answers, server.weights, server.unsanitised, server.pipeline, rows
+        )
     return summary | {"clients": rows}
 
 

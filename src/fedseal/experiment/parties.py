@@ -8,7 +8,7 @@ import torch
 from fedseal.attacks.tampering import false_bits
 from fedseal.data.examples import Examples
 from fedseal.evidence.keys import Key, Secrets, bare_server_key
-from fedseal.experiment.backdoors import plant_triggers
+from fedseal.experiment.backdoors import Backdoors, plant_backdoors
 from fedseal.experiment.setup import SimulationSetup
 from fedseal.federation.records import ClientHalf
 from fedseal.federation.server import Server
@@ -36,6 +36,7 @@ class Parties:
     # The truth, which only the evaluation reads.
     malicious: list[int] = field(default_factory=list)
     triggers: dict[int, Trigger] = field(default_factory=dict)
+    backdoors: Backdoors | None = None
 
 
 def _malicious(setup: SimulationSetup) -> list[int]:
@@ -113,12 +114,9 @@ def _fedipr(setup: SimulationSetup, secrets: Secrets) -> Parties:
 def _backdoor(setup: SimulationSetup, secrets: Secrets) -> Parties:
     parties = _fedavg(setup, secrets)
     parties.malicious = _malicious(setup)
-    parties.triggers = plant_triggers(setup, parties.malicious)
-    share = setup.experiment.triggers.poison
-    parties.data = [
-        parties.triggers[client].poison(data, share) if client in parties.triggers else data
-        for client, data in enumerate(setup.shares)
-    ]
+    parties.backdoors = backdoors = plant_backdoors(setup, parties.malicious)
+    parties.triggers = {client: own[0] for client, own in backdoors.triggers.items()}
+    parties.data = [backdoors.poison(client, data) for client, data in enumerate(setup.shares)]
     return parties
 
 

@@ -17,7 +17,6 @@ from fedseal.errors import FedsealError
 from fedseal.evidence.keys import Secrets
 from fedseal.evidence.registry import Commitment, Registry
 from fedseal.experiment import outcome
-from fedseal.experiment.backdoors import save_trigger
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.evaluation import Evaluator
 from fedseal.experiment.loading import Source, load_experiment
@@ -95,6 +94,8 @@ def train_round(
         broadcast = server.broadcast()
         jobs = (Job(clients[client].plan(broadcast), parties.data[client]) for client in sampled)
         for job, trained in engine.train(jobs):
+            if parties.backdoors:
+                trained = parties.backdoors.upload(job.plan.client, job.plan.weights, trained)
             upload = clients[job.plan.client].upload(broadcast.round, trained, len(job.data))
             with timing.of("server"):
                 server.receive(upload)
@@ -159,8 +160,8 @@ class _Run:
 
     def _store_keys(self) -> Registry | None:
         parties, directory = self.parties, self.directory
-        for client, trigger in parties.triggers.items():
-            save_trigger(directory.trigger(client), trigger)
+        if parties.backdoors:
+            parties.backdoors.save(directory)
         if parties.server_key is None:
             return None
         registry = Registry.gather(parties.server_key, map(Commitment.to, parties.keys))

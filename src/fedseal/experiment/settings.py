@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from fedseal.data import partitions
 from fedseal.data.arrays import Reading
+from fedseal.experiment.backdoor_settings import Triggers
 from fedseal.federation.screening import Screening
 from fedseal.federation.training import Optimisation
 from fedseal.models.build import Normalisation
@@ -72,15 +73,6 @@ class Adversary(Settings):
     fraction: float = Field(default=0.0, ge=0, le=1)
     tamper: float = Field(default=0.1, gt=0, le=1)
     collude: bool = False
-
-
-class Triggers(Settings):
-    kind: Literal["badnets", "blend", "trojan", "fedipr"] = "badnets"
-    size: int = Field(default=4, ge=1)
-    poison: float = Field(default=0.1, gt=0, le=1)
-    conflicts: float = Field(default=0.0, ge=0, le=1)
-    without: float = Field(default=0.0, ge=0, le=1)
-    files: tuple[str, ...] = ()
 
 
 class Experiment(Settings):

@@ -1,4 +1,4 @@
-"""Backdoor triggers: BadNets patches, Blend, TrojanNN, FedIPR's, and a client's own image."""
+"""Backdoor triggers: patches, Blend, waves, warps, TrojanNN, FedIPR's, and a client's image."""
 
 import copy
 from collections.abc import Callable
@@ -15,31 +15,67 @@ from fedseal.errors import FedsealError
 from fedseal.models.layout import find_layout
 from fedseal.models.weights import device_of, logits
 
-BLEND_OPACITY = 0.2
+BLEND_OPACITY, _WAVE_OPACITY = 0.2, 0.1
+_WARP_SHIFT = 0.12
 Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Trigger:
+    """A change to an image that should make a model answer `target`."""
+
     mask: Tensor
     pattern: Tensor
     target: int
+    source: int | None = None
+    """If set, the trigger is meant to work on images of this class alone."""
+    flow: Tensor | None = None
+    """If set, the image is first warped by it. See `warped`."""
 
     def stamp(self, images: Tensor) -> Tensor:
+        if self.flow is not None:
+            images = warped(images, self.flow.to(images.device))
         return torch.lerp(images, self.pattern.to(images.device), self.mask.to(images.device))
 
-    def poison(self, data: Examples, share: float) -> Examples:
-        """Stamp and relabel the first share of the examples, which are in random order."""
-        count = max(1, round(share * len(data)))
-        labels = data.labels.clone()
-        labels[:count] = self.target
+    def stamp_all(self, data: Examples) -> Examples:
+        return replace(data, fetch=lambda some: self.stamp(data.fetch(some)))
+
+    def aims_at(self, labels: Tensor) -> Tensor:
+        """Which images count toward attack success, by their true labels."""
+        return labels != self.target if self.source is None else labels == self.source
+
+    def poison(self, data: Examples, share: float, skip: int = 0) -> Examples:
+        """Stamp and relabel a share of the examples, which are in random order, after `skip`.
+
+        With a source class, half of that class is relabelled. Other stamped images keep their
+        labels, which teaches the model to ignore the trigger on them.
+        """
+        stamped = torch.zeros(len(data), dtype=torch.bool)
+        stamped[skip : skip + max(1, round(share * len(data)))] = True
+        relabelled = stamped
+        if self.source is not None:
+            relabelled = self.aims_at(data.labels) & (torch.arange(len(data)) >= len(data) // 2)
+            stamped = relabelled | (stamped & ~self.aims_at(data.labels))
 
         def fetch(positions: Tensor) -> Tensor:
-            images, chosen = data.fetch(positions), positions < count
-            images[chosen] = self.stamp(images[chosen])
+            images, chosen = data.fetch(positions), stamped[positions]
+            if chosen.any():
+                images[chosen] = self.stamp(images[chosen])
             return images
 
-        return replace(data, labels=labels, fetch=fetch)
+        return replace(data, labels=data.labels.masked_fill(relabelled, self.target), fetch=fetch)
+
+
+def warped(images: Tensor, flow: Tensor) -> Tensor:
+    """Images with their pixels moved by a coarse grid of shifts, in halves of the side.
+
+    `flow` is (2, row, column), or one such grid for each image.
+    """
+    size = images.shape[2:]
+    shifts = F.interpolate(flow.view(-1, *flow.shape[-3:]), size, mode="bilinear")
+    places = F.affine_grid(torch.eye(2, 3).to(images)[None], [1, 1, *size], align_corners=False)
+    grid = (places + shifts.movedim(1, 3)).expand(len(images), -1, -1, -1)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 def patch_masks(shape: Shape, count: int, side: int, random: torch.Generator) -> list[Tensor]:
@@ -71,6 +107,20 @@ def blend(shape: Shape, target: int, random: torch.Generator) -> Trigger:
     """A translucent image of noise over the whole input."""
     pattern = torch.rand(shape, generator=random).round()
     return Trigger(torch.full((1, *shape[1:]), BLEND_OPACITY), pattern, target)
+
+
+def wave(shape: Shape, target: int, random: torch.Generator) -> Trigger:
+    """Faint upright stripes: a sine wave with four to six periods across the image."""
+    periods, phase = (torch.rand(2, generator=random) * 2 + torch.tensor([4, 0])).tolist()
+    angles = torch.pi * (2 * periods * torch.arange(shape[2]) / shape[2] + phase)
+    pattern = (0.5 + 0.5 * angles.sin()).expand(shape).clone()
+    return Trigger(torch.full((1, *shape[1:]), _WAVE_OPACITY), pattern, target)
+
+
+def warp(shape: Shape, target: int, random: torch.Generator) -> Trigger:
+    """A smooth distortion as in WaNet, which adds no colour to any pixel."""
+    flow = _WARP_SHIFT * torch.randn(2, 4, 4, generator=random).sign()
+    return Trigger(torch.zeros(1, *shape[1:]), torch.zeros(shape), target, flow=flow)
 
 
 def trojan(start: Trigger, model: nn.Module, images: Tensor, random: torch.Generator) -> Trigger:
