@@ -11,7 +11,7 @@ from support import cli, key, model_of, serving
 
 import fedseal
 from fedseal import CannotCheck
-from fedseal.evidence.suspects import endpoint
+from fedseal.evidence.suspects import connection
 
 MODELS = [("client-0.safetensors", True), ("models/undefended.safetensors", False)]
 TOKEN = "very-secret-token"
@@ -19,7 +19,7 @@ TOKEN = "very-secret-token"
 
 @pytest.fixture(autouse=True)
 def _quick_and_direct(monkeypatch):
-    monkeypatch.setattr(endpoint, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(connection, "PAUSES", (0, 0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("FEDSEAL_TOKEN", TOKEN)
 
@@ -98,17 +98,17 @@ def test_an_endpoint_that_is_busy_at_first_and_takes_small_batches(sanitizer, fi
 @pytest.mark.parametrize(
     ("options", "message", "requests"),
     [
-        ({"failures": [500] * 99}, "HTTP 500", 4),
+        ({"failures": [500] * 99}, "HTTP 500", 7),
         ({"reply": b"<html>"}, "not JSON", 1),
         ({"reply": {"outputs": []}}, "no outputs", 1),
-        ({"reply": {"outputs": [{"data": [1, 2, 3]}]}}, "did not answer 32 images", 1),
+        ({"reply": {"outputs": [{"data": [1, 2, 3]}]}}, "did not answer 32 inputs", 1),
         ({"reply": b" " * 5000}, "past the limit", 1),
     ],
 )
 def test_a_failing_endpoint_could_not_be_checked(
     sanitizer, monkeypatch, options, message, requests
 ):
-    monkeypatch.setattr(endpoint, "MAX_REPLY_BYTES", 4000)
+    monkeypatch.setattr(connection, "MAX_REPLY_BYTES", 4000)
     with inference_server(model_of(sanitizer), **options) as (url, batches):
         with pytest.raises(CannotCheck, match=message):
             fedseal.verify(url, key(sanitizer))

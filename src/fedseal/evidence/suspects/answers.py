@@ -1,9 +1,10 @@
-"""Between our images and a foreign model: fitting the input, and reading whatever comes back."""
+"""Asking a foreign model in batches, and collecting whatever it answers as arrays."""
 
 import importlib
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,77 +12,124 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
-from fedseal.models.weights import logits
 
 BATCH = 32
+Inputs = Tensor | tuple[Tensor, ...] | Mapping[str, Tensor]
+Outputs = dict[str, np.ndarray]
 
 
-def needs_extra(module: str) -> Any:
+def needs_extra(module: str, extra: str = "suspects") -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
         raise CannotCheck(
-            f"This needs {module}: install fedseal with its [suspects] extra."
+            f"This needs {module}: install fedseal with its [{extra}] extra."
         ) from None
 
 
-def labels_from(output: Any, count: int, classes: int) -> Tensor:
-    """A class for each input, from scores or from labels alone."""
-    if isinstance(output, Tensor | tuple | dict):
-        output = logits(output)
-    if isinstance(output, Tensor):
-        output = output.detach().double().cpu().numpy()
-    try:
-        values = torch.from_numpy(np.array(output, dtype=np.float64)).reshape(count, -1)
-    except (TypeError, ValueError, RuntimeError):
-        raise CannotCheck(
-            f"The suspect did not answer {count} images with a class or a row of scores each."
-        ) from None
-    if values.isnan().any() or not values.isfinite().any(1).all():
-        raise CannotCheck("The suspect answered with NaN or infinite values.")
-    if values.shape[1] == classes:
-        return values.argmax(1)
-    if values.shape[1] != 1 or (values != values.round()).any():
-        raise CannotCheck(
-            f"The suspect gives {values.shape[1]} scores an image, and the key is for a model "
-            f"with {classes} classes."
-        )
-    return values[:, 0].long()
+def each_input(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
+    if isinstance(inputs, Tensor):
+        return change(inputs)
+    if isinstance(inputs, Mapping):
+        return {name: change(tensor) for name, tensor in inputs.items()}
+    return tuple(map(change, inputs))
 
 
-@dataclass(frozen=True)
-class Signature:
-    """What an exported model says that it takes. A size that is free is None."""
-
-    shape: Sequence[int | None]
-    dtype: Any
-
-    def fit(self, images: Tensor) -> np.ndarray:
-        layouts = [images, images.permute(0, 2, 3, 1), images.flatten(1), images.squeeze(1)]
-        for layout in layouts:
-            if layout.ndim == len(self.shape) and all(
-                size in (None, found) for size, found in zip(self.shape[1:], layout.shape[1:])
-            ):
-                values = (255 * layout).round() if self.dtype == np.uint8 else layout
-                return np.ascontiguousarray(values.numpy(), self.dtype)
-        raise CannotCheck(
-            f"The suspect takes inputs of shape {list(self.shape[1:])}, and the key's images are "
-            f"{list(images.shape[1:])}."
-        )
-
-    def ask(
-        self, infer: Callable[[np.ndarray], Any], images: Tensor, classes: int, most: int
-    ) -> Tensor:
-        """In batches; where their size is fixed, the last is filled up with repeats."""
-        fixed = self.shape[0] if self.shape else None
-        if fixed and fixed * math.prod(images.shape[1:]) > 1 << 28:
-            raise CannotCheck(f"The suspect wants {fixed} images at once, which is too many.")
-        labels = []
-        for batch in images.split(fixed or most):
-            full = batch[torch.arange(fixed or len(batch)) % len(batch)]
-            labels.append(labels_from(infer(self.fit(full)), len(full), classes)[: len(batch)])
-        return torch.cat(labels)
+def first_input(inputs: Inputs) -> Tensor:
+    if isinstance(inputs, Tensor):
+        return inputs
+    return next(iter(inputs.values() if isinstance(inputs, Mapping) else inputs))
 
 
-def declared(shape: Sequence[Any]) -> list[int | None]:
-    return [size if isinstance(size, int) and size > 0 else None for size in shape]
+class BatchTooLarge(CannotCheck):
+    """A refusal that a smaller batch may avoid."""
+
+
+class Queryable(ABC):
+    """A model of which only the answers are seen."""
+
+    batch = BATCH
+    inputs_sent = 0
+
+    @abstractmethod
+    def infer(self, inputs: Inputs) -> Any:
+        """The reply to one batch: an array, or a sequence or mapping of them."""
+
+    def fixed_batch(self) -> int | None:
+        return None
+
+    def answers(self, inputs: Inputs) -> Outputs:
+        """Each output that has a row for every input, in the model's order."""
+        total, fixed = len(first_input(inputs)), self.fixed_batch()
+        if fixed and fixed * first_input(inputs)[0].numel() > 1 << 28:
+            raise CannotCheck(f"The suspect wants {fixed} inputs at once, which is too many.")
+        replies, done = [], 0
+        while done < total:
+            count = min(fixed or self.batch, total - done)
+            rows = done + torch.arange(fixed or count) % count  # a fixed batch is filled up
+            try:
+                reply = self.infer(each_input(inputs, lambda tensor: tensor[rows]))  # noqa: B023
+            except BatchTooLarge:
+                self.batch = max(1, count // 4)
+                continue
+            found = dict(_by_input(_arrays(reply, len(rows)), len(rows)))
+            if not found:
+                raise CannotCheck(
+                    f"The suspect did not answer {len(rows)} inputs with a class number or a row "
+                    "of scores each."
+                )
+            replies.append({place: array[:count] for place, array in found.items()})
+            self.inputs_sent += count
+            done += count
+        return _joined(replies)
+
+
+def _arrays(reply: Any, count: int, name: str = "output") -> Iterator[tuple[str, np.ndarray]]:
+    if isinstance(reply, Tensor):
+        plain = reply.detach().cpu()
+        yield name, (plain.double() if plain.is_floating_point() else plain).numpy()
+    elif isinstance(reply, Mapping):
+        for part, value in reply.items():
+            yield from _arrays(value, count, part if name == "output" else f"{name}.{part}")
+    elif isinstance(reply, tuple | list) and _are_outputs(reply, count):
+        for place, value in enumerate(reply):
+            yield from _arrays(value, count, f"{name}.{place}")
+    elif isinstance(reply, list) and reply and all(isinstance(row, Tensor) for row in reply):
+        with suppress(RuntimeError):
+            yield from _arrays(torch.stack(reply), count, name)
+    elif reply is not None:
+        with suppress(TypeError, ValueError, OverflowError):  # not numbers
+            array = np.asarray(reply)
+            yield name, array if array.dtype.kind in "iub" else array.astype(np.float64)
+
+
+def _are_outputs(reply: tuple[Any, ...] | list[Any], count: int) -> bool:
+    """Whether a sequence holds a model's several outputs, and not one answer for each input."""
+    if len(reply) != count:
+        return any(not np.isscalar(part) and not isinstance(part, list) for part in reply)
+    return any(getattr(part, "ndim", 0) > 1 and len(part) == count for part in reply)
+
+
+def _by_input(
+    arrays: Iterator[tuple[str, np.ndarray]], count: int
+) -> Iterator[tuple[tuple[str, int], np.ndarray]]:
+    """Each array with the inputs in its rows, for every axis along which they might lie."""
+    for name, array in arrays:
+        if array.size and array.ndim <= 1 and array.size % count == 0:
+            yield (name, 0), array.reshape(-1) if array.size == count else array.reshape(count, -1)
+        elif array.size and array.ndim > 1:
+            axes = [axis for axis, size in enumerate(array.shape) if size == count]
+            is_matrix = array.size == math.prod(sorted(array.shape)[-2:])
+            for axis in axes if is_matrix else axes[:1]:
+                yield (name, axis), np.moveaxis(array, axis, 0)
+
+
+def _joined(replies: list[dict[tuple[str, int], np.ndarray]]) -> Outputs:
+    outputs: Outputs = {}
+    for name, axis in replies[0]:
+        with suppress(KeyError, ValueError):  # another batch rules this axis out
+            rows = np.concatenate([reply[name, axis] for reply in replies])
+            outputs[f"{name}, transposed" if name in outputs else name] = rows
+    if not outputs:
+        raise CannotCheck("The suspect's answers changed their form from one batch to the next.")
+    return outputs

@@ -1,9 +1,9 @@
 """A suspect behind the Open Inference Protocol (KServe v2), as Triton and MLServer speak it."""
 
 import json
-import os
 import re
-import time
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,108 +11,130 @@ import numpy as np
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.suspects.answers import BATCH, Signature, declared, needs_extra
+from fedseal.evidence.suspects.answers import BatchTooLarge, Inputs, Queryable, first_input
+from fedseal.evidence.suspects.connection import Connection, Refused, Reply
+from fedseal.evidence.suspects.signature import (
+    DeclaredInput,
+    declared_shape,
+    fit_inputs,
+    fixed_batch_of,
+)
 
-TOKEN_VARIABLE = "FEDSEAL_TOKEN"
-MAX_REPLY_BYTES = 32 << 20
-_PAUSES = (0.25, 1.0, 3.0)
-_WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
-_MAY_BE_TOO_MANY = (400, 413)
-_TYPES = {"FP32": np.float32, "FP16": np.float16, "FP64": np.float64, "UINT8": np.uint8}
+_MAY_BE_TOO_MANY = (400, 413, 422, 500)
+_NO_METADATA = (400, 404, 405, 422, 501)
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_TYPES = {
+    "BOOL": np.dtype(bool),
+    **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+}
+_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
-class _Refused(CannotCheck):
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
+class Endpoint(Queryable):
+    """One model on an inference server."""
 
-
-class Endpoint:
-    def __init__(self, url: str, timeout: float) -> None:
-        self._httpx, self._timeout, self._batch = needs_extra("httpx"), timeout, BATCH
-        try:
-            parsed = self._httpx.URL(url)
-        except self._httpx.InvalidURL:
-            raise CannotCheck("The suspect's URL is malformed.") from None
-        self._url = parsed.copy_with(path=parsed.path.rstrip("/").removesuffix("/infer"))
-        # A URL's user part and query may hold credentials.
-        self.name = str(self._url.copy_with(userinfo=b"", query=None, fragment=None))
-        if not re.search("/models/[^/]+", self._url.path):
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self.name = connection, connection.name.rstrip("/").removesuffix("/infer")
+        self._path = connection.path.removesuffix("/infer")
+        if not re.search("/models/[^/]+", self._path):
             raise CannotCheck(f"{self.name} names no model. Write it as .../v2/models/NAME.")
-        token = os.environ.get(TOKEN_VARIABLE, "").strip()
-        if not (token.isascii() and token.isprintable()):
-            raise CannotCheck(f"{TOKEN_VARIABLE} holds characters that no header can carry.")
-        self._trust = self._httpx.create_ssl_context()  # slow to load, so not once a request
-        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
-
-    def ask(self, images: Tensor, classes: int) -> Tensor:
-        name, datatype, signature = self._input
-        while True:
-            try:
-                return signature.ask(
-                    lambda batch: self._infer(name, datatype, batch), images, classes, self._batch
-                )
-            except _Refused as refusal:
-                # The protocol has no way to state a largest batch.
-                if refusal.status not in _MAY_BE_TOO_MANY or self._batch == 1:
-                    raise
-                self._batch = max(1, self._batch // 4)
 
     @cached_property
-    def _input(self) -> tuple[str, str, Signature]:
-        """From the model's metadata, which a server need not fill in."""
+    def _metadata(self) -> Any:
+        """A server need not have any."""
         try:
-            (given,) = self._request("GET", self._url)["inputs"]
-            datatype = given["datatype"]
-            return given["name"], datatype, Signature(declared(given["shape"]), _TYPES[datatype])
-        except _Refused as refusal:
-            if refusal.status not in (404, 405):
+            return self._connection.request("GET", self._path)
+        except Refused as refusal:
+            if refusal.status not in _NO_METADATA:
                 raise
-        except (KeyError, TypeError, ValueError):
-            pass
-        return "input", "FP32", Signature([None] * 4, np.float32)
+            return {}
 
-    def _infer(self, name: str, datatype: str, batch: np.ndarray) -> Any:
-        tensor = {"name": name, "shape": batch.shape, "datatype": datatype}
-        body = {"inputs": [tensor | {"data": batch.ravel().tolist()}]}
-        reply = self._request("POST", self._url.copy_with(path=f"{self._url.path}/infer"), body)
+    @cached_property
+    def _declared(self) -> list[DeclaredInput]:
         try:
-            return reply["outputs"][0]["data"]
-        except (KeyError, IndexError, TypeError):
-            raise CannotCheck(f"The reply of {self.name} holds no outputs.") from None
+            return [
+                DeclaredInput(str(i["name"]), declared_shape(i["shape"]), _TYPES[i["datatype"]])
+                for i in self._metadata["inputs"]
+            ]
+        except (KeyError, TypeError):
+            return []
 
-    def _request(self, method: str, url: Any, body: Any = None) -> Any:
-        # Neither a library's message nor the server's is quoted: either may repeat the token.
-        for pause in (*_PAUSES, None):
-            try:
-                status, content = self._exchange(method, url, body)
-            except (self._httpx.TimeoutException, TimeoutError):
-                raise CannotCheck(f"{self.name} timed out after {self._timeout:g} s.") from None
-            except self._httpx.HTTPError as error:
-                status, cause = 0, f"could not be reached ({type(error).__name__})"
-            else:
-                cause = f"answered HTTP {status}"
-            if pause is None or status not in (0, *_WORTH_RETRYING):
-                break
-            time.sleep(pause)
-        if status != 200:
-            remedy = f" Set {TOKEN_VARIABLE} to a valid token." if status in (401, 403) else ""
-            raise _Refused(f"{self.name} {cause}.{remedy}", status)
+    @cached_property
+    def _half_outputs(self) -> bool:
+        with suppress(KeyError, TypeError):
+            return any(output["datatype"] == "FP16" for output in self._metadata["outputs"])
+        return False
+
+    def fixed_batch(self) -> int | None:
+        return fixed_batch_of(self._declared)
+
+    def infer(self, inputs: Inputs) -> Any:
+        arrays = fit_inputs(self._declared or _undeclared(inputs), inputs)
+        # The protocol has no way to state a largest batch.
+        can_shrink = len(first_input(inputs)) > 1 and not self.fixed_batch()
+        too_many = _MAY_BE_TOO_MANY if can_shrink else ()
         try:
-            return json.loads(content)
-        except (ValueError, RecursionError):
-            raise CannotCheck(f"The reply of {self.name} is not JSON.") from None
+            reply = self._connection.send(
+                "POST", f"{self._path}/infer", too_many, **self._request(arrays)
+            )
+        except Refused as refusal:
+            raise BatchTooLarge(str(refusal)) if refusal.status in too_many else refusal from None
+        return self._outputs(reply)
 
-    def _exchange(self, method: str, url: Any, body: Any) -> tuple[int, bytearray]:
-        deadline, content = time.monotonic() + self._timeout, bytearray()
-        options = {"json": body, "headers": self._headers, "timeout": self._timeout}
-        with self._httpx.stream(method, url, verify=self._trust, **options) as response:
-            for chunk in response.iter_bytes():
-                content += chunk
-                if len(content) > MAX_REPLY_BYTES:
-                    raise CannotCheck(
-                        f"The reply of {self.name} is past the limit of {MAX_REPLY_BYTES >> 20} MB."
-                    )
-                if time.monotonic() > deadline:
-                    raise TimeoutError
-            return response.status_code, content
+    def _request(self, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+        """JSON cannot carry FP16, so that goes by the protocol's extension for binary data."""
+        binary = self._half_outputs or any(array.dtype == np.float16 for array in arrays.values())
+        tensors = [
+            {"name": name, "shape": array.shape, "datatype": _TYPE_NAMES[array.dtype]}
+            | (
+                {"parameters": {"binary_data_size": array.nbytes}}
+                if binary
+                else {"data": array.ravel().tolist()}
+            )
+            for name, array in arrays.items()
+        ]
+        if not binary:
+            return {"json": {"inputs": tensors}}
+        head = json.dumps({"inputs": tensors, "parameters": {"binary_data_output": True}}).encode()
+        return {
+            "content": b"".join([head, *(array.tobytes() for array in arrays.values())]),
+            "headers": {_JSON_LENGTH: str(len(head)), "Content-Type": "application/octet-stream"},
+        }
+
+    def _outputs(self, reply: Reply) -> dict[str, Any]:
+        outputs: dict[str, Any] = {}
+        try:
+            start = int(reply.headers.get(_JSON_LENGTH, len(reply.content)))
+            for output in self._connection.parsed(reply.content[:start]).get("outputs") or ():
+                size = (output.get("parameters") or {}).get("binary_data_size", 0)
+                name = str(output.get("name", len(outputs)))
+                outputs[name] = _values(output, reply.content[start : start + size])
+                start += size
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise CannotCheck(f"The outputs in the reply of {self.name} are malformed.") from None
+        if not outputs:
+            said = self._connection.quoted_error(reply.content)
+            raise CannotCheck(f"The reply of {self.name} holds no outputs.{said}")
+        return outputs
+
+
+def _values(output: dict[str, Any], binary: bytes) -> np.ndarray | None:
+    if binary and output["datatype"] not in _TYPES:
+        return None
+    data = np.frombuffer(binary, _TYPES[output["datatype"]]) if binary else np.array(output["data"])
+    with suppress(KeyError, TypeError, ValueError):  # small servers often get the shape wrong
+        return data.reshape(output["shape"])
+    return data
+
+
+def _undeclared(inputs: Inputs) -> list[DeclaredInput]:
+    if isinstance(inputs, Tensor):
+        inputs = {"input": inputs}
+    elif not isinstance(inputs, Mapping):
+        inputs = {f"input-{place}": tensor for place, tensor in enumerate(inputs)}
+    return [
+        DeclaredInput(name, (), np.float32 if tensor.is_floating_point() else np.int64)
+        for name, tensor in inputs.items()
+    ]

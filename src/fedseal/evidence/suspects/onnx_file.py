@@ -1,39 +1,56 @@
-"""A suspect that is an ONNX file."""
+"""Running an ONNX file."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from fedseal.errors import CannotCheck, first_line
-from fedseal.evidence.suspects.answers import BATCH, Signature, declared, needs_extra
+from fedseal.evidence.suspects.answers import Inputs, Queryable, needs_extra
+from fedseal.evidence.suspects.signature import (
+    DeclaredInput,
+    declared_shape,
+    fit_inputs,
+    fixed_batch_of,
+)
 
-_TYPES = {"tensor(float16)": np.float16, "tensor(double)": np.float64, "tensor(uint8)": np.uint8}
+_TYPES = {
+    f"tensor({name})": np.dtype(name)
+    for name in ("float16", "double", "uint8", "int32", "int64", "bool")
+}
 
 
-class OnnxModel:
+class OnnxModel(Queryable):
+    """A model that ONNX Runtime runs on the CPU. It is loaded at the first query."""
+
     def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def _session(self) -> Any:
         runtime = needs_extra("onnxruntime")
         options = runtime.SessionOptions()
         options.log_severity_level = 4
         try:
-            self._session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            return runtime.InferenceSession(self._path, options, ["CPUExecutionProvider"])
         except Exception as error:  # its errors share no base class
-            raise CannotCheck(f"{path} is truncated or not ONNX ({first_line(error)}).") from None
-        inputs = self._session.get_inputs()
-        if len(inputs) != 1:
-            raise CannotCheck(f"{path} takes {len(inputs)} inputs, and a classifier takes one.")
-        self._input = inputs[0].name
-        self._signature = Signature(
-            declared(inputs[0].shape), _TYPES.get(inputs[0].type, np.float32)
-        )
+            raise CannotCheck(f"{self._path} cannot be run ({first_line(error)}).") from None
 
-    def ask(self, images: Tensor, classes: int) -> Tensor:
-        return self._signature.ask(self._infer, images, classes, BATCH)
+    @cached_property
+    def _declared(self) -> list[DeclaredInput]:
+        return [
+            DeclaredInput(i.name, declared_shape(i.shape), _TYPES.get(i.type, np.float32))
+            for i in self._session.get_inputs()
+        ]
 
-    def _infer(self, batch: np.ndarray) -> Any:
+    def fixed_batch(self) -> int | None:
+        return fixed_batch_of(self._declared)
+
+    def infer(self, inputs: Inputs) -> Any:
+        arrays = fit_inputs(self._declared, inputs)
         try:
-            return self._session.run(None, {self._input: batch})[0]
-        except Exception as error:
+            values = self._session.run(None, arrays)
+        except Exception as error:  # its errors share no base class
             raise CannotCheck(f"The ONNX model failed ({first_line(error)}).") from None
+        return {output.name: value for output, value in zip(self._session.get_outputs(), values)}

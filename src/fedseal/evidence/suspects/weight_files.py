@@ -1,131 +1,105 @@
-"""Weights as found: wrapped, prefixed, pruned or in low precision. Loading runs no code."""
+"""One file of weights, told by its first bytes. Reading it runs no code."""
 
-import io
-import pickle
-import warnings
-from argparse import Namespace
-from collections import Counter
+import json
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fedseal.errors import CannotCheck, first_line
+from fedseal.errors import CannotCheck, FedsealError, first_line
+from fedseal.evidence.suspects.archives import read_archive
+from fedseal.evidence.suspects.checkpoints import load_checkpoint, tensors_in
+from fedseal.evidence.suspects.lazy_weights import LazyTensor, in_memory
+from fedseal.evidence.suspects.lazy_weights import require_finite as require_finite
+from fedseal.evidence.suspects.matching import find_copies
+from fedseal.evidence.suspects.stored_model import StoredModel
 from fedseal.models.layout import Shapes
 from fedseal.models.weights import Weights
-from fedseal.storage import tensors_from_bytes
+from fedseal.storage import require_known_version
 
-_WRAPPERS = {"module", "_module", "_orig_mod"}  # DDP, Opacus, torch.compile
-_USUAL_HOMES = ("state_dict", "model_state_dict", "model", "net", "network", "module", "weights")
-_MAX_DEPTH = 4
+_PICKLED_MAGIC_NUMBER = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # opens files from before torch 1.6
+_GIT_LFS_POINTER = b"version https://git-lfs"
 
 
-def read_weights(path: Path, content: bytes) -> tuple[Weights, dict[str, Any]]:
-    """The tensors, and what fedseal recorded about the model if it wrote the file."""
-    if path.suffix.lower() == ".safetensors" or content[8:9] == b"{":
-        weights, about = tensors_from_bytes(content, str(path))
-        return unwrapped(weights), about
+def format_of(path: Path) -> str:
+    """ "safetensors", "zip" or "pickle". Any other file is refused without being read."""
     try:
-        # Checkpoints often keep their options in a Namespace, which is only a record.
-        with (
-            warnings.catch_warnings(action="ignore"),
-            torch.serialization.safe_globals([Namespace]),
-        ):
-            stored = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise CannotCheck(
-            f"{path} is not a weights file, or holds Python objects that only running its code "
-            "could load. Save the model's state_dict(), best as safetensors."
-        ) from None
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        raise CannotCheck(f"Cannot read the model {path}: {error.strerror}.") from None
+    if start[8:9] == b"{" and start[4:8] == bytes(4):
+        return "safetensors"
+    if start.startswith(b"PK\x03\x04"):
+        return "zip"
+    if _PICKLED_MAGIC_NUMBER in start:
+        return "pickle"
+    if start.startswith(_GIT_LFS_POINTER):
+        raise CannotCheck(f"{path} is only a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    raise CannotCheck(
+        f"{path} is not a weights file, or is truncated. fedseal reads safetensors, PyTorch, "
+        ".npz and .onnx files, and Hugging Face folders."
+    )
+
+
+def read_file(path: Path) -> StoredModel:
+    kind = format_of(path)
+    try:
+        if kind == "safetensors":
+            return _read_safetensors(path)
+        if kind == "zip" and (entries := read_archive(path)) is not None:
+            return StoredModel(entries, [path])
+        return from_checkpoint(load_checkpoint(path), path)
+    except FedsealError:
+        raise
     except Exception as error:  # a damaged archive fails in many ways
         raise CannotCheck(f"{path} is truncated or damaged ({first_line(error)}).") from None
-    return unwrapped(stored), {}
 
 
-def unwrapped(stored: Any) -> Weights:
-    """Every tensor in a checkpoint, under its path without the wrappers' names."""
-    if isinstance(stored, Mapping):
-        homes = (stored.get(home) for home in _USUAL_HOMES)
-        if (inner := next((home for home in homes if isinstance(home, Mapping)), None)) is not None:
-            stored = inner
-    weights = {}
-    for name, tensor in _tensors_in(stored, "", _MAX_DEPTH).items():
-        plain = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach()
-        if not (plain.is_meta or plain.is_complex()):
-            weights[without_wrappers(name)] = plain.to_dense().cpu()
-    for name in [name for name in weights if name.endswith("_orig")]:
-        pruned = name.removesuffix("_orig")
-        mask = weights.get(f"{pruned}_mask")
-        if mask is not None and mask.shape == weights[name].shape:
-            weights[pruned] = weights.pop(name) * weights.pop(f"{pruned}_mask")
-    if not weights:
-        raise CannotCheck("The file holds no named tensors. Give a model's state_dict().")
-    for name, tensor in weights.items():
-        # Only a weight or a bias must be finite: an attention mask is infinite by design.
-        if name.endswith(("weight", "bias", "running_mean", "running_var")):
-            require_finite(name, tensor)
-    return weights
+def from_checkpoint(checkpoint: Any, *files: Path) -> StoredModel:
+    entries = {name: in_memory(tensor) for name, tensor in tensors_in(checkpoint).items()}
+    return StoredModel(entries, list(files))
 
 
-def require_finite(name: str, tensor: Tensor) -> None:
-    if not tensor.float().isfinite().all():
-        raise CannotCheck(f"The tensor {name} holds NaN or infinite values: the model is damaged.")
+def _read_safetensors(path: Path) -> StoredModel:
+    entries = {}
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        for name in sorted(file.keys()):
+            part = file.get_slice(name)
+            if not part.get_dtype().startswith("C"):  # complex
+                integer = part.get_dtype().startswith(("I", "U", "BOOL"))
+                read = partial(_read_tensor, path, name)
+                entries[name] = LazyTensor(tuple(part.get_shape()), read, integer)
+    # safetensors' save_model keeps a tied tensor once, and lists its other names here.
+    ties = {name: entries[kept] for name, kept in sorted(metadata.items()) if kept in entries}
+    about = dict(json.loads(metadata.get("fedseal", "{}")))
+    require_known_version(about.get("version"), str(path))
+    return StoredModel(ties | entries, [path], about)
 
 
-def _tensors_in(node: Any, prefix: str, depth: int) -> Weights:
-    found: Weights = {}
-    if isinstance(node, Mapping) and depth:
-        for name, value in node.items():
-            if isinstance(value, Tensor):
-                found[f"{prefix}{name}"] = value
-            elif str(name).endswith("._packed_params._packed_params"):  # torch's quantised Linear
-                layer = prefix + name.removesuffix("._packed_params._packed_params")
-                found |= _tensors_in(dict(zip(("weight", "bias"), value)), f"{layer}.", 1)
-            else:
-                found |= _tensors_in(value, f"{prefix}{name}.", depth - 1)
-    return found
+def _read_tensor(path: Path, name: str) -> Tensor:
+    # The file is mapped anew for each tensor, so that its pages leave memory with the tensor.
+    try:
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(name)
+    except SafetensorError as error:
+        raise CannotCheck(f"{path} is truncated or damaged ({first_line(error)}).") from None
 
 
-def without_wrappers(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
-def copies(weights: Weights, wanted: Iterable[str], subject: str = "suspect") -> list[Weights]:
-    """The model under each prefix that has all the wanted tensors, such as Lightning's "model.".
-
-    A checkpoint may hold several, for instance an average beside the last.
-    """
-    own_name = {without_wrappers(name): name for name in wanted}
-    prefixes = Counter(
-        found.removesuffix(name)
-        for name in own_name
-        for found in weights
-        if found == name or found.endswith(f".{name}")
-    )
-    whole = sorted((prefix for prefix, n in prefixes.items() if n == len(own_name)), key=len)
-    if not whole:
-        best = max(prefixes, key=prefixes.__getitem__, default="")
-        lacking = next(name for name in own_name if best + name not in weights)
-        raise CannotCheck(
-            f"The {subject} has no tensor named {lacking}. It is another architecture, or its "
-            "layers were removed or renamed."
-        )
-    models = [
-        {name.removeprefix(prefix): t for name, t in weights.items() if name.startswith(prefix)}
-        for prefix in whole
-    ]
-    return [{own_name.get(name, name): t for name, t in model.items()} for model in models]
+def copies(
+    weights: Mapping[str, Tensor], wanted: Iterable[str], subject: str = "suspect"
+) -> list[Weights]:
+    names = dict.fromkeys(wanted, ())
+    found = find_copies(weights, names, any_shape=True, subject=subject)
+    return [dict(copy.everything) for copy in found]
 
 
 def fitting(models: list[Weights], wanted: Shapes, subject: str = "suspect") -> list[Weights]:
     found = [m for m in models if all(m[name].shape == shape for name, shape in wanted.items())]
     if not found:
-        name = next(name for name, shape in wanted.items() if models[0][name].shape != shape)
-        raise CannotCheck(
-            f"The {subject}'s {name} has shape {tuple(models[0][name].shape)}, and "
-            f"{wanted[name]} was expected. It is another architecture, or units were cut away: "
-            "then give your own uncut copy as the reference."
-        )
+        find_copies({name: models[0][name] for name in wanted}, wanted, subject=subject)
     return found

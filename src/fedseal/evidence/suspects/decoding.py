@@ -1,0 +1,63 @@
+"""Weights that are stored in parts: pruned, normalised or quantised. This puts them together."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedseal.errors import CannotCheck
+from fedseal.evidence.suspects.lazy_weights import Entries, LazyTensor
+from fedseal.evidence.suspects.names import without_wrappers
+from fedseal.evidence.suspects.quantised import dequantised
+
+
+def _spectral_norm(weight: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    rows = weight if len(weight) == len(u) else weight.transpose(0, 1)  # ConvTranspose
+    return weight / (u @ rows.flatten(1) @ v)
+
+
+def _weight_norm(direction: Tensor, length: Tensor) -> Tensor:
+    sizes = length.shape if length.ndim else [1] * direction.ndim
+    across = [axis for axis, size in enumerate(sizes) if size == 1]
+    return direction * length / torch.linalg.vector_norm(direction, dim=across, keepdim=True)
+
+
+# The endings of a tensor's parts, and how they are joined. The first has the tensor's shape.
+_FORMS: dict[tuple[str, ...], Callable[..., Tensor]] = {
+    ("_orig", "_mask"): torch.mul,
+    ("_orig", "_u", "_v"): _spectral_norm,
+    ("_v", "_g"): _weight_norm,
+    (".original", ".0.mask"): torch.mul,
+    (".original", ".0._u", ".0._v"): _spectral_norm,
+    (".original1", ".original0"): _weight_norm,
+}
+_MAIN_PART = re.compile(r"(.*?)(?:parametrizations\.)?([^.]+?)(?:_orig|_v|\.original1?)")
+
+
+def decoded(stored: Entries, config: Mapping[str, Any]) -> Entries:
+    """The tensors that the model computes with, under their names without wrappers."""
+    entries: Entries = {}
+    for name, entry in stored.items():
+        plain = without_wrappers(name)
+        entries[name if plain in entries else plain] = entry
+    entries = dequantised(entries, config)
+    for name in [name for name in entries if effective_name(name) != name]:
+        for endings, join in _FORMS.items():
+            parts = [name.removesuffix(endings[0]) + ending for ending in endings]
+            if parts[0] == name and all(part in entries for part in parts):
+                entries[effective_name(name)] = _joined(join, [entries[part] for part in parts])
+    if not entries:
+        raise CannotCheck("The file holds no named tensors. Give a model's state_dict().")
+    return entries
+
+
+def _joined(join: Callable[..., Tensor], parts: list[LazyTensor]) -> LazyTensor:
+    return LazyTensor(parts[0].shape, lambda: join(*(part.read() for part in parts)))
+
+
+def effective_name(name: str) -> str:
+    """The tensor that a main part stands for, such as fc.weight for fc.weight_orig."""
+    found = _MAIN_PART.fullmatch(name)
+    return found[1] + found[2] if found else name

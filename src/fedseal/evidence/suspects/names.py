@@ -1,0 +1,55 @@
+"""What libraries add to a tensor's name, and how to take it off again."""
+
+import re
+from collections.abc import Iterable
+
+_WRAPPERS = {  # DDP, Opacus, torch.compile, FSDP, activation checkpointing
+    "module",
+    "_module",
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+}
+_ADAPTER = re.compile(
+    r"(?:^|\.)(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|modules_to_save)"
+    r"\.(?!weight$|bias$)([^.]+)"
+)
+_SPELLINGS = {
+    ".base_layer.": ".",
+    ".lora_down.": ".lora_A.",
+    ".lora_up.": ".lora_B.",
+    ".lora_magnitude_vector.weight": ".lora_magnitude_vector",
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+}
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def adapter_of(name: str) -> str | None:
+    """The name of the PEFT adapter that a tensor belongs to. Saved adapters leave it out."""
+    found = _ADAPTER.search(name)
+    return found[2] if found else None
+
+
+def adapters_in(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(adapter_of, names))))
+
+
+def plain_name(name: str, keep_adapter: bool = False) -> str:
+    """The name as PEFT saves it: without wrappers, `base_layer` or the adapter's own name."""
+    name = without_wrappers(name)
+    if not keep_adapter and (found := _ADAPTER.search(name)):
+        end = max(found.start(1) - 1, 0) if found[1] == "modules_to_save" else found.end(1)
+        name = (name[:end] + name[found.end() :]).lstrip(".")
+    for spelling, usual in _SPELLINGS.items():
+        name = name.replace(spelling, usual)
+    return name
+
+
+def suffixes(name: str) -> Iterable[tuple[str, str]]:
+    """Each way to cut a name into a prefix, which is empty or ends in a dot, and the rest."""
+    cuts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+    return ((name[:cut], name[cut:]) for cut in cuts)
