@@ -15,6 +15,9 @@ Reference = Annotated[
 Model = Annotated[
     str | None, typer.Option(metavar="NAME", help="The architecture, to query a weights file.")
 ]
+Base = Annotated[
+    Path | None, typer.Option(metavar="MODEL", help="The public model that training began from.")
+]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0.01, help="For each request.")]
 
 
@@ -22,13 +25,14 @@ def verify(
     suspect: SuspectArgument,
     key: Annotated[Path, typer.Option(metavar="FILE", help="The claimant's key.")],
     registry: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Proves that the key came first.")
+        Path | None, typer.Option(metavar="FILE", help="The record of committed keys.")
     ] = None,
     digest: Annotated[
         str | None, typer.Option(metavar="HEX", help="The registry's digest, as published.")
     ] = None,
     reference: Reference = None,
     model: Model = None,
+    base: Base = None,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a report for an arbiter.")
     ] = None,
@@ -50,11 +54,12 @@ def verify(
         digest=digest,
         reference=reference,
         model=model,
+        base=base,
         timeout=timeout,
     )
     if report:
-        options = {"key": key.name, "registry": registry, "digest": verdict.registry_digest}
-        options |= {"reference": reference, "model": model}
+        options = {"key": key.name, "registry": registry, "digest": digest}
+        options |= {"reference": reference, "model": model, "base": base}
         words = [w for name, value in options.items() if value for w in (f"--{name}", str(value))]
         command = ["fedseal", "verify", verdict.suspect, *words]
         write_atomically(report, arbiter_report(verdict, load_key(key), command))

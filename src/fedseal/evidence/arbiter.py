@@ -15,7 +15,7 @@ TITLE = "VERIFICATION REPORT"
 
 def arbiter_report(verdict: Verdict, key: Key, command: Sequence[str]) -> str:
     commitment = Commitment.to(key)
-    classes = key.challenge.classes if key.challenge else 2
+    classes = key.decisive_proof().outcomes
     facts = {
         "Suspect": verdict.suspect,
         "Suspect's SHA-256": verdict.suspect_sha256 or "none: it was queried, not held",

@@ -1,102 +1,75 @@
-"""Counting what one suspect shows of each key."""
+"""One suspect, in each way that it can be read or asked."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from fedseal.errors import CannotCheck
 from fedseal.evidence.alignment import aligned
-from fedseal.evidence.keys import Key
-from fedseal.evidence.queries import Ask, ask_challenge, ask_environment
-from fedseal.evidence.statistics import THRESHOLD, Tally, corrected
+from fedseal.evidence.proofs import Evidence
+from fedseal.evidence.proofs.base import DecisiveProof, Findings, SupportingProof
+from fedseal.evidence.queries import Ask
+from fedseal.evidence.statistics import explained_by_base
 from fedseal.evidence.suspects import Suspect
 from fedseal.evidence.suspects.weight_files import copies, fitting, require_finite
-from fedseal.marks.placement import CommonMark
+from fedseal.marks.challenge import Challenge
 from fedseal.marks.weight_mark import WeightMark
 from fedseal.models.layout import Shapes
 from fedseal.models.weights import Weights
 
-Findings = dict[str, Any]
-"""Fields of a verdict."""
-
-
-def _counted(evidence: str, tally: Tally, tries: int) -> Findings:
-    return {
-        "evidence": evidence,
-        "matches": tally.matches,
-        "trials": tally.trials,
-        "match_rate": tally.rate,
-        "tries": tries,
-        "p_value": corrected(tally.p_value, tries),
-    }
-
-
-def _tally(mark: WeightMark, weights: Weights) -> Tally:
-    return Tally(mark.matches(weights), mark.length, 0.5)
-
 
 class Examination:
+    """Tests one suspect for any number of keys, and reads it only once."""
+
     def __init__(
-        self, suspect: Suspect, reference: Suspect | None, model: str | nn.Module | None
+        self,
+        suspect: Suspect,
+        reference: Suspect | None,
+        model: str | nn.Module | None,
+        base: Suspect | None = None,
     ) -> None:
-        self.suspect, self.reference, self._model = suspect, reference, model
+        self.suspect, self.reference, self.model, self.base = suspect, reference, model, base
         self._known: dict[Any, list[tuple[Weights, bool]]] = {}
 
-    def decisive(self, key: Key) -> Findings:
+    def decisive(self, key: Evidence) -> Findings:
         """The count on which the verdict rests."""
-        if key.mark:
-            return self._mark(key.mark)
-        if key.common:
-            return self._common(key.common)
-        if key.challenge:
-            asks = self._asks(key)
-            tallies = [ask_challenge(ask, key.challenge) for ask in asks]
-            return _counted("challenge", max(tallies, key=lambda t: t.matches), len(asks))
-        raise CannotCheck(f"The key of {key.owner} only signs the registry, and has no mark.")
+        proof = key.decisive_proof()
+        return self.count(proof) | {"evidence": proof.name, "unit": proof.unit}
 
-    def supporting(self, key: Key) -> Findings:
+    def supporting(self, key: Evidence) -> list[Findings]:
         """What is reported beside the verdict."""
-        if key.slice:
-            with suppress(CannotCheck):  # a head can be stolen without its body
-                found = self._mark(key.slice)
-                return {"slice_match_rate": found["match_rate"], "slice_p_value": found["p_value"]}
-        if key.trigger:
-            rates = [ask_environment(ask, key) for ask in self._asks(key)]
-            return max(rates, key=lambda rate: rate["wdr"] - rate["wdr_bare"])
-        return {}
+        return [proof.report(self) for proof in key.proofs() if isinstance(proof, SupportingProof)]
 
-    def _asks(self, key: Key) -> list[Ask]:
+    def count(self, proof: DecisiveProof[Any]) -> Findings:
+        """A proof's count, and whether the public model shows it too."""
+        found = proof.count(self)
+        if self._of_base is None:
+            return found
+        try:
+            chance = proof.count(self._of_base)["p_value"]
+        except CannotCheck as error:  # for one, it lacks the head that carries the mark
+            remark = f"The public model could not be read in the suspect's place: {error}"
+            return found | {"remarks": (*found.get("remarks", ()), remark)}
+        shown = explained_by_base(found["p_value"], chance)
+        return found | {"base_p_value": chance, "shown_by_base": shown}
+
+    @cached_property
+    def _of_base(self) -> "Examination | None":
+        if self.base is None:
+            return None
+        self.base.about = self.base.about or self.suspect.about  # so that it is built alike
+        return Examination(self.base, self.reference, self.model)
+
+    def ways_to_ask(self, challenge: Challenge) -> list[Ask]:
         """If the federation normalised its inputs, a deployed copy may do that itself, or not."""
-        assert key.challenge
-        ask = self.suspect.questioner(key.challenge, self._model)
-        normalise = key.challenge.normalisation
+        ask = self.suspect.questioner(challenge, self.model)
+        normalise = challenge.normalisation
         return [lambda images: ask(normalise(images)), ask] if normalise else [ask]
 
-    def _mark(self, mark: WeightMark) -> Findings:
-        readings = self._readings([mark])
-        tallies = [(_tally(mark, weights), was_aligned) for weights, was_aligned in readings]
-        best, was_aligned = max(tallies, key=lambda pair: pair[0].matches)
-        return _counted("private mark", best, len(tallies)) | {"aligned": was_aligned}
-
-    def _common(self, common: CommonMark) -> Findings:
-        readings = self._readings(common.slices[:1])
-        found: list[Findings] = []
-        for weights, was_aligned in readings:
-            each = [_tally(mark, weights) for mark in common.slices]
-            pooled = Tally(sum(t.matches for t in each), sum(t.trials for t in each), 0.5)
-            chances = [corrected(tally.p_value, len(each) * len(readings)) for tally in each]
-            # When few clients took part, their slices drown among the rest; so either test counts.
-            counted = _counted("common mark", pooled, 2 * len(readings))
-            counted["p_value"] = min(counted["p_value"], corrected(min(chances), 2))
-            held = tuple(client for client, chance in enumerate(chances) if chance <= THRESHOLD)
-            found.append(counted | {"aligned": was_aligned, "contributors": held})
-        return max(found, key=lambda findings: findings["matches"])
-
-    def _readings(self, marks: Iterable[WeightMark]) -> list[tuple[Weights, bool]]:
+    def readings(self, mark: WeightMark) -> list[tuple[Weights, bool]]:
         """Each form in which the marked tensors can be read, and whether it needed aligning."""
-        wanted = {segment.tensor: segment.shape for mark in marks for segment in mark.segments}
+        wanted = {segment.tensor: segment.shape for segment in mark.segments}
         name = tuple(wanted.items())
         if name not in self._known:
             self._known[name] = self._find_readings(wanted)

@@ -3,55 +3,26 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import Literal, Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from pydantic import Field, ValidationError, model_validator
+from pydantic import ValidationError
 
 from fedseal.errors import FedsealError
+from fedseal.evidence.proofs import Evidence
 from fedseal.marks import expansion
-from fedseal.marks.challenge import Challenge, StoredTrigger
-from fedseal.marks.placement import CommonMark
-from fedseal.marks.record import Bytes32, Record, canonical
-from fedseal.marks.weight_mark import WeightMark
-from fedseal.settings import MAX_CLIENTS
+from fedseal.marks.record import Bytes32, canonical
 from fedseal.storage import read_json, write_document
 
 MAX_KEY_BYTES = 16 << 20
 
 
-class Key(Record):
-    format: Literal["fedseal-key"] = "fedseal-key"
-    version: Literal[1] = 1
-    scheme: str = Field(pattern=r"^[a-z0-9-]{1,40}$")
-    client: int | None = Field(default=None, ge=0, lt=MAX_CLIENTS)
-    """Absent in the server's key."""
-    research: bool = False
+class Key(Evidence):
+    """A party's evidence, and the secret with which it signs."""
+
     secret: Bytes32
-    federation: Bytes32
-    """The server's public key."""
-    mark: WeightMark | None = None
-    slice: WeightMark | None = None
-    common: CommonMark | None = None
-    challenge: Challenge | None = None
-    trigger: StoredTrigger | None = None
-    decoy: StoredTrigger | None = None
-    """Another client's trigger, for the control."""
-
-    @model_validator(mode="after")
-    def _triggers_fit(self) -> Self:
-        for stored in filter(None, (self.trigger, self.decoy)):
-            if not (self.challenge and stored.fits(self.challenge.shape)):
-                raise ValueError("a trigger does not fit the challenge's images")
-        return self
-
-    @property
-    def owner(self) -> str:
-        return "the server" if self.client is None else f"client {self.client}"
 
     def digest(self) -> bytes:
-        """Covers all that decides a verdict. Triggers are found later, and decide nothing."""
-        return hashlib.sha256(canonical(self.plain({"trigger", "decoy"})).encode()).digest()
+        return hashlib.sha256(canonical(self.committed_content()).encode()).digest()
 
     def save(self, path: Path) -> None:
         """Refuses to replace another key, which could never be made again."""

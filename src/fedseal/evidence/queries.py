@@ -1,14 +1,17 @@
 """Putting a key's questions to a model, of which only the answers are seen."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from fedseal.evidence.keys import Key
 from fedseal.evidence.statistics import Tally
 from fedseal.marks.challenge import Challenge
 from fedseal.marks.triggers import Trigger
 from fedseal.models.weights import predict
+
+if TYPE_CHECKING:
+    from fedseal.evidence.proofs import Evidence
 
 Ask = Callable[[Tensor], Tensor]
 """From NCHW images in [0, 1] to a class number for each."""
@@ -28,7 +31,7 @@ def detection_rate(ask: Ask, challenge: Challenge, trigger: Trigger | None, targ
     return int((answers == target).sum()) / len(answers)
 
 
-def ask_environment(ask: Ask, key: Key) -> dict[str, float]:
+def ask_environment(ask: Ask, key: "Evidence") -> dict[str, float]:
     """The paper's WDR, and its controls: the bare environment, and another client's trigger."""
     if not (key.challenge and key.trigger):
         return {}

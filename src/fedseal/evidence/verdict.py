@@ -3,18 +3,23 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from fedseal.evidence.statistics import THRESHOLD
+from fedseal.evidence.statistics import CONCLUSIVE, THRESHOLD
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """True in a condition exactly when `verified` is."""
+    """The answer of `verify`. In a condition it is true exactly when `verified` is."""
 
     verified: bool
+    conclusive: bool = False
+    """Verified in a way that no claimant's search or choice of reference could have produced."""
+    doubt: str | None = None
+    """Why a positive verdict is only an indication."""
     p_value: float
     """The chance that a model made without the key does as well, corrected for `tries`."""
     evidence: str
-    """What was counted: "private mark", "common mark" or "challenge"."""
+    """The kind of evidence that was counted."""
+    unit: str = "bits"
     matches: int
     trials: int
     match_rate: float
@@ -28,53 +33,61 @@ class Verdict:
     committed: bool | None = None
     """None when no registry was given."""
     registry_digest: str | None = None
+    institution: str | None = None
+    """The owner's name in the registry."""
     aligned: bool = False
+    unfitted_p_value: float = 1.0
+    """The p-value without the readings that were aligned to the reference."""
     reference_sha256: str | None = None
+    base_sha256: str | None = None
+    base_p_value: float | None = None
+    shown_by_base: bool = False
     slice_match_rate: float | None = None
     slice_p_value: float | None = None
     contributors: tuple[int, ...] | None = None
     wdr: float | None = None
     wdr_bare: float | None = None
     wdr_decoy: float | None = None
+    remarks: tuple[str, ...] = ()
+    """What else was found."""
     notes: tuple[str, ...] = ()
+    """What limits the verdict."""
 
     def __bool__(self) -> bool:
         return self.verified
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"threshold": THRESHOLD}
+        return asdict(self) | {"threshold": THRESHOLD, "conclusive_threshold": CONCLUSIVE}
+
+    @property
+    def owner(self) -> str:
+        party = party_name(self.client)
+        return f"{party} ({self.institution})" if self.institution else party
+
+    @property
+    def headline(self) -> str:
+        mark = f"the {self.evidence} of {self.owner}"
+        if self.conclusive:
+            return f"VERIFIED: {self.suspect} carries {mark}."
+        if self.verified:
+            shows = f"{self.suspect} shows {mark}"
+            return f"VERIFIED, as an indication only: {shows}, but {self.doubt}."
+        if self.committed is False:
+            return f"NOT VERIFIED: the key of {self.owner} is not committed in this registry."
+        if self.shown_by_base and self.p_value <= THRESHOLD:
+            return f"NOT VERIFIED: the public model shows {mark} too (p = {self.base_p_value:.2g})."
+        return f"NOT VERIFIED: {self.suspect} does not show {mark}."
 
     def __str__(self) -> str:
-        owner = "the server" if self.client is None else f"client {self.client}"
-        unit = "challenge labels" if self.evidence == "challenge" else "bits"
-        if self.verified:
-            lines = [f"VERIFIED: {self.suspect} carries the {self.evidence} of {owner}."]
-        elif self.committed is False:
-            lines = [f"NOT VERIFIED: the key of {owner} is not the one committed in this registry."]
-        else:
-            lines = [f"NOT VERIFIED: {self.suspect} does not show the {self.evidence} of {owner}."]
-        lines.append(
-            f"{self.matches} of {self.trials} {unit} match: p = {self.p_value:.2g}, "
-            f"and a verdict needs {THRESHOLD:g} or less."
+        count = (
+            f"{self.matches} of {self.trials} {self.unit} match: p = {self.p_value:.2g}. A verdict "
+            f"needs {THRESHOLD:g} or less, and a conclusive one {CONCLUSIVE:g}."
         )
-        if self.slice_p_value is not None:
-            shows = "shows" if self.slice_p_value <= THRESHOLD else "does not show"
-            lines.append(
-                f"Slice: {self.slice_match_rate:.0%} of its bits match (p = "
-                f"{self.slice_p_value:.2g}), which {shows} that {owner} helped to train the body."
-            )
-        if self.contributors is not None:
-            lines.append(f"Slices held: {as_ranges(self.contributors) or 'none'}.")
-        if self.wdr is not None:
-            decoy = "" if self.wdr_decoy is None else f", another's trigger {self.wdr_decoy:.0%}"
-            lines.append(
-                f"WDR {self.wdr:.0%}. Controls: bare environment {self.wdr_bare:.0%}{decoy}."
-            )
-        if self.committed:
-            lines.append(
-                f"The key is committed in the registry with digest {self.registry_digest}."
-            )
-        return "\n".join([*lines, *self.notes])
+        return "\n".join([self.headline, count, *self.remarks, *self.notes])
+
+
+def party_name(client: int | None) -> str:
+    return "the server" if client is None else f"client {client}"
 
 
 def as_ranges(numbers: tuple[int, ...] | list[int]) -> str:

@@ -3,23 +3,29 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from torch import nn
 
 from fedseal.errors import CannotCheck, FedsealError
 from fedseal.evidence.examination import Examination
 from fedseal.evidence.keys import Key, load_key
+from fedseal.evidence.proofs import Evidence
+from fedseal.evidence.proofs.base import SupportingProof
 from fedseal.evidence.registry import Registry, load_registry
-from fedseal.evidence.statistics import THRESHOLD
+from fedseal.evidence.statistics import THRESHOLD, doubt
 from fedseal.evidence.suspects import Source, open_suspect
 from fedseal.evidence.verdict import Verdict
 
 File = str | os.PathLike[str]
-_AGE_UNPROVEN = "The key's age is unproven: without the registry, it could have been made to fit."
+_AGE_UNPROVEN = (
+    "The key's age is unproven: only a registry with a digest that was published earlier, or with "
+    "a timestamp, shows that the key is older than the suspect."
+)
 _RESEARCH = "This is a research key, derived from a seed. Anyone can make it, so it proves nothing."
 _ALIGNED = (
-    "Units were matched to the reference first. That is evidence only if the reference is known "
-    "to be older than the suspect."
+    "Units were matched to the reference first. Whoever shapes a reference can make a related "
+    "model fit, so only what the suspect shows without it can be conclusive."
 )
 
 
@@ -42,6 +48,7 @@ def verify(
     digest: str | None = None,
     reference: Source | None = None,
     model: str | nn.Module | None = None,
+    base: Source | None = None,
     timeout: float = 30,
 ) -> Verdict:
     """Whether a suspect carries a key's mark. Raises `CannotCheck` when there is no answer.
@@ -49,33 +56,58 @@ def verify(
     The suspect is a weights file, an ONNX file, a URL, a module, a state dictionary or a function
     from images to labels or scores. `digest` is the registry's, as it was published. `reference`
     is the owner's own copy, with which to undo permuted and rescaled units. `model` is the
-    architecture, for a weights file that must be queried.
+    architecture, for a weights file that must be queried. `base` is the public model that
+    training began from: a key that it shows too is not verified.
     """
     with never_a_verdict():
         own = load_key(key)
         record = _registry(registry, digest)
-        examination = examine_suspect(suspect, reference, model, timeout)
-        try:
-            found = examination.decisive(own)
-        except CannotCheck as error:
-            share = examination.supporting(own) if own.slice else {}
-            if share.get("slice_p_value", 1) <= THRESHOLD:
-                raise CannotCheck(f"{error} Its body does hold the slice of {own.owner}.") from None
-            raise
-        found |= examination.supporting(own)
+        verdict = examine(examine_suspect(suspect, reference, model, timeout, base), own)
     committed = None if record is None else record.commitment_to(own) is not None
-    notes = {_AGE_UNPROVEN: record is None, _RESEARCH: own.research, _ALIGNED: found.get("aligned")}
-    return Verdict(
-        verified=found["p_value"] <= THRESHOLD and committed is not False,
-        scheme=own.scheme,
-        client=own.client,
-        suspect=examination.suspect.name,
-        suspect_sha256=examination.suspect.sha256,
-        reference_sha256=examination.reference.sha256 if examination.reference else None,
+    upheld = verdict.verified and committed is not False
+    remarks = (
+        [f"The key is committed in the registry with digest {record.digest}."]
+        if record and committed
+        else []
+    )
+    return replace(
+        verdict,
+        verified=upheld,
+        conclusive=upheld and verdict.conclusive,
         key_digest=own.digest().hex(),
-        research_key=own.research,
         committed=committed,
         registry_digest=record.digest if record else None,
+        remarks=(*verdict.remarks, *remarks),
+        notes=verdict.notes if digest else (_AGE_UNPROVEN, *verdict.notes),
+    )
+
+
+def examine(examination: Examination, key: Evidence) -> Verdict:
+    """The verdict of the suspect alone, which says nothing of the key's age."""
+    try:
+        found = examination.decisive(key)
+    except CannotCheck as error:
+        beside = (proof for proof in key.proofs() if isinstance(proof, SupportingProof))
+        shown = filter(None, (proof.found_without_verdict(examination) for proof in beside))
+        raise CannotCheck(" ".join([str(error), *shown])) from error.__cause__
+    for more in examination.supporting(key):
+        found |= more | {"remarks": (*found.get("remarks", ()), *more.get("remarks", ()))}
+    verified = found["p_value"] <= THRESHOLD and not found.get("shown_by_base")
+    why = doubt(found["p_value"], found["unfitted_p_value"]) if verified else None
+    notes = {_RESEARCH: key.research, _ALIGNED: found["aligned"]}
+    reference, base = examination.reference, examination.base
+    return Verdict(
+        verified=verified,
+        conclusive=verified and why is None,
+        doubt=why,
+        scheme=key.scheme,
+        client=key.client,
+        suspect=examination.suspect.name,
+        suspect_sha256=examination.suspect.sha256,
+        reference_sha256=reference.sha256 if reference else None,
+        base_sha256=base.sha256 if base else None,
+        key_digest="",
+        research_key=key.research,
         notes=tuple(note for note, applies in notes.items() if applies),
         **found,
     )
@@ -89,7 +121,11 @@ def _registry(source: File | Registry | None, digest: str | None) -> Registry | 
 
 
 def examine_suspect(
-    suspect: Source, reference: Source | None, model: str | nn.Module | None, timeout: float
+    suspect: Source,
+    reference: Source | None,
+    model: str | nn.Module | None,
+    timeout: float,
+    base: Source | None = None,
 ) -> Examination:
-    own_copy = None if reference is None else open_suspect(reference)
-    return Examination(open_suspect(suspect, timeout), own_copy, model)
+    own_copy, public = (None if s is None else open_suspect(s) for s in (reference, base))
+    return Examination(open_suspect(suspect, timeout), own_copy, model, public)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 SECRET_BYTES = 32
-_MAX_POOL = 1 << 22
+MAX_POOL = 1 << 22
 # A standard normal quantile for each byte, rounded so that no maths library can disagree.
 _NORMAL = torch.tensor(
     [round(1024 * NormalDist().inv_cdf((byte + 0.5) / 256)) / 1024 for byte in range(256)]
@@ -54,5 +54,5 @@ def integers(secret: bytes, label: str, count: int, below: int) -> Tensor:
 
 def distinct(secret: bytes, label: str, count: int, below: int) -> np.ndarray:
     """Different integers in a keyed order. From a huge range, only every n-th can be drawn."""
-    pool = min(below, max(count, _MAX_POOL))
+    pool = min(below, max(count, MAX_POOL))
     return np.argsort(_words(secret, label, pool), kind="stable")[:count] * (below // pool)

@@ -1,0 +1,31 @@
+"""Keyed images with keyed labels, which need only the suspect's answers."""
+
+import math
+from typing import TYPE_CHECKING
+
+from fedseal.evidence.proofs.base import DecisiveProof, Findings, best_of, counted
+from fedseal.evidence.queries import ask_challenge
+from fedseal.marks.challenge import Challenge
+
+if TYPE_CHECKING:
+    from fedseal.evidence.examination import Examination
+
+
+class ChallengeProof(DecisiveProof[Challenge]):
+    """Counts the challenge's images to which the suspect gives the keyed label."""
+
+    name = "challenge"
+    unit = "challenge labels"
+    by_queries = True
+    reveals = "the challenge, which its reader could then block or teach to another model"
+
+    @property
+    def outcomes(self) -> int:
+        return self.record.classes
+
+    def work(self) -> int:
+        return self.record.count * math.prod(self.record.shape)
+
+    def count(self, examination: "Examination") -> Findings:
+        asks = examination.ways_to_ask(self.record)
+        return best_of([counted(ask_challenge(ask, self.record), len(asks)) for ask in asks])
