@@ -21,6 +21,7 @@ MIN_BITS = 20
 USUAL_BITS = 100
 _WEIGHTS_A_SLICE_BIT = 10
 _MAX_SLICE_WEIGHTS = 1 << 28
+_LONGEST_STABLE_DRAW = 1 << 22  # up to here, a longer draw begins with the shorter one
 
 
 def split_bits(bits: int, sizes: Sequence[int]) -> list[int]:
@@ -132,6 +133,13 @@ class Carrier(Record):
     def units(self) -> int:
         return self.weights // self.site.weights_a_unit
 
+    def late_units(self, secret: bytes, client: int) -> np.ndarray:
+        """Unused units while they last, and then a few from every other slice."""
+        end = (client + 1) * self.units
+        if end <= min(self.site.units, _LONGEST_STABLE_DRAW):
+            return self.site.drawn(secret, end)[-self.units :]
+        return self.site.drawn(expansion.derive_secret(secret, f"late/{client}"), self.units)
+
 
 class CommonMark(Record):
     """The server's watermark. Each slice has its own secret, so it reveals no other."""
@@ -151,21 +159,32 @@ class CommonMark(Record):
 
     @cached_property
     def slices(self) -> tuple[WeightMark, ...]:
+        """Those of the clients that the federation began with."""
         dealt = [
             c.site.drawn(self.secret, c.units * self.clients).reshape(self.clients, c.units)
             for c in self.carriers
         ]
-        secrets = (expansion.derive_secret(self.secret, f"slice/{n}") for n in range(self.clients))
-        return tuple(
-            WeightMark(
-                secret=secret,
-                segments=tuple(
-                    c.site.segment(secret, c.bits, units[client])
-                    for c, units in zip(self.carriers, dealt)
-                ),
-            )
-            for client, secret in enumerate(secrets)
-        )
+        return tuple(self._slice_in(n, [units[n] for units in dealt]) for n in range(self.clients))
+
+    @cached_property
+    def _late_slices(self) -> dict[int, WeightMark]:
+        return {}
+
+    def slice(self, client: int) -> WeightMark:
+        """Any client's slice. One who joins late moves no other, and leaves this record as is."""
+        if not 0 <= client < MAX_CLIENTS:
+            raise FedsealError(f"Clients are numbered 0 to {MAX_CLIENTS - 1}, not {client}.")
+        if client < self.clients:
+            return self.slices[client]
+        if client not in self._late_slices:
+            units = [carrier.late_units(self.secret, client) for carrier in self.carriers]
+            self._late_slices[client] = self._slice_in(client, units)
+        return self._late_slices[client]
+
+    def _slice_in(self, client: int, units: list[np.ndarray]) -> WeightMark:
+        secret = expansion.derive_secret(self.secret, f"slice/{client}")
+        segments = (c.site.segment(secret, c.bits, own) for c, own in zip(self.carriers, units))
+        return WeightMark(secret=secret, segments=tuple(segments))
 
 
 def common_mark(

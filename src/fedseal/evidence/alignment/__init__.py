@@ -1,28 +1,37 @@
 """Undoing disguises: changes that alter every weight of a model, and none of its answers."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.evidence.alignment.layerwise import aligned
-from fedseal.models.weights import Weights
 
-__all__ = ["aligned", "undisguised"]
+__all__ = ["Alignment", "aligned", "undisguised"]
 
 
-def undisguised(suspect: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> Weights | None:
-    """Every tensor that can be put back, under the reference's names and shapes.
+@dataclass(frozen=True)
+class Alignment:
+    """A suspect's tensors, put back in the form that they have in a reference."""
 
-    The result is None if nothing was disguised, or if nothing matches. It depends on these two
-    models alone, so a test against a secret stays exact.
-    """
+    weights: Mapping[str, Tensor]
+    undone: tuple[str, ...] = ()
+    unmatched: tuple[str, ...] = ()
+    problem: str | None = None
+
+
+def undisguised(suspect: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> Alignment:
+    """It depends on these two models alone, so a test against a secret stays exact."""
     own = {name: tensor for name, tensor in reference.items() if tensor.is_floating_point()}
-    layers = [name for name, tensor in own.items() if tensor.ndim > 1 and name in suspect]
-    if all(_is_plain(suspect[name], own[name]) for name in layers):
-        return None
     wanted = {name: tuple(tensor.shape) for name, tensor in own.items() if name in suspect}
-    return next(iter(aligned(dict(suspect), own, wanted)), None)
+    unmatched = tuple(name for name in own if name not in wanted)
+    layers = [name for name, shape in wanted.items() if len(shape) > 1]
+    if layers and all(_is_plain(suspect[name], own[name]) for name in layers):
+        return Alignment({name: suspect[name] for name in wanted}, (), unmatched)
+    for reading in aligned(dict(suspect), own, wanted):
+        return Alignment(reading, ("permuted units",), unmatched)
+    return Alignment({}, (), tuple(own), "No layer of the suspect matches the reference.")
 
 
 def _is_plain(found: Tensor, own: Tensor) -> bool:
