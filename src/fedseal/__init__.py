@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fedseal.experiment.attacking import attack as attack
     from fedseal.experiment.directory import export as export
     from fedseal.experiment.runner import run as run
+    from fedseal.fingerprints.issuing import Fingerprinter as Fingerprinter
     from fedseal.fingerprints.tracing import trace as trace
     from fedseal.loops.checks import check_model as check_model
     from fedseal.loops.robwe_client import RobWEClient as RobWEClient
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "CannotCheck": "errors",
     "FedsealError": "errors",
+    "Fingerprinter": "fingerprints.issuing",
     "RobWEClient": "loops.robwe_client",
     "RobWEServer": "loops.robwe_server",
     "Sanitizer": "loops.sanitizer",

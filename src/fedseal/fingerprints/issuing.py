@@ -1,0 +1,294 @@
+"""`Fingerprinter`: a copy of its own for each recipient, on record before it leaves."""
+
+import logging
+import math
+import os
+import secrets
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from torch import Tensor, nn
+
+from fedseal.errors import FedsealError, nearest
+from fedseal.evidence.keys import public_key
+from fedseal.fingerprints.folder import (
+    RECORD_FILE,
+    SECRET_FILE,
+    IssuedModel,
+    KeeperFolder,
+    read_secret,
+)
+from fedseal.fingerprints.marking import (
+    Marking,
+    model_hash,
+    plan_marking,
+    require_numbers,
+    tensor_hashes,
+)
+from fedseal.fingerprints.offsets import NoiseStream, with_offset
+from fedseal.fingerprints.record import Entry, line_of
+from fedseal.marks.expansion import SECRET_BYTES
+from fedseal.models.weights import Weights
+from fedseal.storage import FORMAT_VERSION, tensors_to_bytes, write_atomically, write_document
+
+log = logging.getLogger("fedseal")
+MAX_NAME_LENGTH = 200
+
+
+@dataclass
+class _Hashed:
+    """The weights seen last, kept so that a model sent to many is hashed only once."""
+
+    weights: Weights
+    hashes: dict[str, str]
+    sha256: str
+    marking: Marking | None = None
+
+
+class Fingerprinter:
+    """Gives each recipient a copy of a model with a secret offset, and keeps the evidence.
+
+    `strength` is the offset's size in standard deviations of each tensor; by default it follows
+    the model's size. `budget_mb` caps the unmarked models on disk, and the oldest go first. The
+    folder remembers both. Tensors whose names match a pattern in `frozen` get no offset. `secret`
+    makes an experiment repeatable, and its results then prove nothing.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        strength: float | None = None,
+        *,
+        budget_mb: float | None = None,
+        frozen: Iterable[str] = (),
+        secret: bytes | None = None,
+    ) -> None:
+        if strength is not None and not (isinstance(strength, int | float) and 0 < strength <= 1):
+            raise FedsealError(f"The strength is {strength!r}. Give a number above 0, at most 1.")
+        if budget_mb is not None and not (isinstance(budget_mb, int | float) and budget_mb > 0):
+            raise FedsealError(f"The disk budget is {budget_mb!r}. Give megabytes above 0.")
+        self.folder = Path(folder)
+        self._frozen = (frozen,) if isinstance(frozen, str) else tuple(frozen)
+        self._last: _Hashed | None = None
+        self._lock = FileLock(self.folder / ".lock")
+        with self._locked():
+            _create(self.folder, secret)
+            self._kept = KeeperFolder(self.folder)
+        self._change_settings(strength=strength, budget_mb=budget_mb)
+
+    @property
+    def public_key(self) -> bytes:
+        """The public commitment to this keeper's secret."""
+        return self._kept.public_key
+
+    def issue(self, weights: Mapping[str, Tensor], to: str, round: int | None = None) -> Weights:
+        """The recipient's own copy. `round` is by default the model's place in the record."""
+        recipient = recipient_name(to)
+        with self._locked():
+            model = self._stored(weights)
+            if recipient not in model.recipients:
+                place = list(self._kept.models).index(model.marking.id) + 1
+                number = place if round is None else int(round)
+                self._record(event="issued", model=model.marking.id, to=recipient, round=number)
+        marked = marked_tensors(weights, model.marking, self._kept.secret_of(recipient))
+        return {n: marked[n] if n in marked else t.detach().clone() for n, t in weights.items()}
+
+    def restore(
+        self, upload: Mapping[str, Tensor], sender: str, sent: Mapping[str, Tensor]
+    ) -> Weights:
+        """The upload without its sender's offset. `sent` is the unmarked model it was issued."""
+        return self.restore_mean(upload, {sender: 1.0}, sent)
+
+    def restore_mean(
+        self, mean: Mapping[str, Tensor], senders: Mapping[str, float], sent: Mapping[str, Tensor]
+    ) -> Weights:
+        """A weighted mean of uploads without its senders' offsets, for secure aggregation."""
+        _require_tensors(mean)
+        require_numbers(mean, "the upload")
+        total = sum(senders.values())
+        if not 0 < total < math.inf:
+            raise FedsealError("The senders' weights must add up to a number above 0.")
+        copies: Weights = {}
+        for sender, weight in senders.items():
+            name = recipient_name(sender)
+            marking = self._sent_to(name, sent).marking
+            for key, copy in marked_tensors(sent, marking, self._kept.secret_of(name)).items():
+                part = copy if len(senders) == 1 else _precise(copy) * (weight / total)
+                copies[key] = copies[key] + part if key in copies else part
+        restored = dict(mean)
+        for key in copies.keys() & mean.keys():
+            upload = mean[key].detach()
+            if upload.shape != sent[key].shape or not upload.is_floating_point():
+                raise FedsealError(
+                    f"The upload's {key} is {upload.dtype} of shape {tuple(upload.shape)}, and "
+                    f"{sent[key].dtype} of shape {tuple(sent[key].shape)} was sent."
+                )
+            # In this order, a tensor that the sender left alone comes back exactly.
+            move = _precise(upload) - copies[key].to(upload.device)
+            restored[key] = move.add_(sent[key].detach().to(upload.device)).to(upload.dtype)
+        if not copies.keys() & mean.keys():
+            raise FedsealError(f"The upload has none of the tensors sent, such as {min(copies)}.")
+        return restored
+
+    def remember(self, weights: Mapping[str, Tensor]) -> None:
+        """Store a model that uploads went into, if others may see it without its being issued."""
+        with self._locked():
+            self._stored(weights)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self._lock.acquire()
+        except OSError as error:
+            raise FedsealError(f"Cannot write in {self.folder}: {error.strerror}.") from None
+        try:
+            if hasattr(self, "_kept"):
+                self._kept.refresh()
+            yield
+        finally:
+            self._lock.release()
+
+    def _record(self, **entry: object) -> None:
+        self._kept.record.append(entry)
+        self._kept.refresh()
+
+    def _change_settings(self, **given: float | None) -> None:
+        with self._locked():
+            changed: Entry = {
+                name: value
+                for name, value in given.items()
+                if value is not None and value != self._kept.settings.get(name)
+            }
+            if changed:
+                self._record(event="settings", settings=changed)
+                self._last = None
+
+    def _hashed(self, weights: Mapping[str, Tensor]) -> _Hashed:
+        _require_tensors(weights)
+        if self._last is None or not _same(self._last.weights, weights):
+            require_numbers(weights, "the model")
+            own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
+            hashes = tensor_hashes(own)
+            self._last = _Hashed(own, hashes, model_hash(hashes))
+        return self._last
+
+    def _frozen_in(self, weights: Mapping[str, Tensor]) -> list[str]:
+        fixed = [
+            n for n, t in weights.items() if isinstance(t, nn.Parameter) and not t.requires_grad
+        ]
+        return [*self._frozen, *(fixed if len(fixed) < len(weights) else [])]
+
+    def _stored(self, weights: Mapping[str, Tensor]) -> IssuedModel:
+        hashed, kept = self._hashed(weights), self._kept
+        if hashed.marking is None:
+            strength, frozen = kept.settings.get("strength"), self._frozen_in(weights)
+            hashed.marking = plan_marking(hashed.weights, hashed.hashes, strength, frozen)
+        marking, path = hashed.marking, kept.model_path(hashed.sha256)
+        on_record = marking.id in kept.models and kept.models[marking.id].stored
+        if not (on_record and path.exists()):
+            content = tensors_to_bytes(hashed.weights, {})
+            if len(content) > kept.settings.get("budget_mb", math.inf) * 1e6:
+                raise FedsealError(
+                    f"The model takes {len(content) / 1e6:.3g} MB, and the disk budget is "
+                    f"{kept.settings['budget_mb']:g} MB. Raise it: tracing needs the model."
+                )
+            write_atomically(path, content, secret=True)
+        if not on_record:
+            scales, ties = marking.scales, marking.ties
+            self._record(event="stored", sha256=marking.sha256, scales=scales, ties=ties)
+            self._keep_within_budget(path)
+        return kept.models[marking.id]
+
+    def _keep_within_budget(self, newest: Path) -> None:
+        """The oldest go first, because testing a round safely needs the models that followed it."""
+        budget = self._kept.settings.get("budget_mb", math.inf) * 1e6
+        paths = dict.fromkeys(m.path for m in self._kept.models.values() if m.path.exists())
+        used = sum(path.stat().st_size for path in paths)
+        for path in paths:
+            if used > budget and path != newest:
+                used -= path.stat().st_size
+                self._record(event="dropped", sha256=path.stem)
+                path.unlink()
+                log.info("The disk budget dropped the oldest model: its copies cannot be traced.")
+
+    def _sent_to(self, sender: str, sent: Mapping[str, Tensor]) -> IssuedModel:
+        with self._locked():
+            hashed = self._hashed(sent)
+        models = [m for m in self._kept.models.values() if m.marking.sha256 == hashed.sha256]
+        own = [model for model in models if sender in model.recipients]
+        if own:
+            model = next((model for model in own if model.marking == hashed.marking), own[-1])
+            if not model.uploaded:
+                with self._locked():
+                    self._record(event="uploaded", model=model.marking.id)
+            return model
+        if sender not in (known := self._kept.recipients):
+            raise FedsealError(
+                f"The sender '{sender}' is unknown: it was issued no copy. {nearest(sender, known)}"
+            )
+        raise FedsealError(
+            f"'{sender}' was issued no copy of this model. As `sent`, give the unmarked weights "
+            "that went into issue(), as they were then."
+        )
+
+
+def marked_tensors(weights: Mapping[str, Tensor], marking: Marking, secret: bytes) -> Weights:
+    """Those tensors of a recipient's copy that have an offset."""
+    copy = {}
+    for name, scale in marking.scales.items():
+        tensor, stream = weights[name].detach(), NoiseStream(secret, marking.id, name)
+        copy[name] = with_offset(tensor.cpu().contiguous(), scale, stream).to(tensor.device)
+    for name, first in marking.ties.items():
+        shared = weights[name].data_ptr() == weights[first].data_ptr()
+        copy[name] = copy[first] if shared else copy[first].to(weights[name].device, copy=True)
+    return copy
+
+
+def recipient_name(given: str) -> str:
+    """A name in one spelling, however its accents and outer spaces were typed."""
+    name = unicodedata.normalize("NFC", str(given)).strip()
+    if not (
+        isinstance(given, str | int) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()
+    ):
+        raise FedsealError(
+            f"A recipient's name is one line of 1 to {MAX_NAME_LENGTH} printable characters."
+        )
+    return name
+
+
+def _create(folder: Path, secret: bytes | None) -> None:
+    if (folder / RECORD_FILE).exists():
+        return
+    if not (folder / SECRET_FILE).exists():
+        new = secret or secrets.token_bytes(SECRET_BYTES)
+        content = {"format": "fedseal-keeper", "version": FORMAT_VERSION, "secret": new.hex()}
+        write_document(folder / SECRET_FILE, content, secret=True)
+    elif (folder / "models").exists():
+        return  # the record has gone missing, and reading the folder says so
+    chosen = read_secret(folder)
+    first = {"event": "created", "version": FORMAT_VERSION, "keeper": public_key(chosen).hex()}
+    write_atomically(folder / RECORD_FILE, line_of(first | {"repeatable": secret is not None}))
+
+
+def _require_tensors(weights: Mapping[str, Tensor]) -> None:
+    if not isinstance(weights, Mapping) or not all(
+        isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in weights.items()
+    ):
+        raise FedsealError("Give a mapping of names to tensors, such as a model's state_dict().")
+
+
+def _same(first: Weights, second: Mapping[str, Tensor]) -> bool:
+    return first.keys() == second.keys() and all(
+        tensor.dtype == second[name].dtype and torch.equal(tensor, second[name].cpu())
+        for name, tensor in first.items()
+    )
+
+
+def _precise(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
