@@ -49,6 +49,11 @@ def number_classes(
     return names, list(torch.from_numpy(numbers).split([len(column) for column in columns]))
 
 
+def class_labels(labels: Any, owner: str) -> np.ndarray:
+    """One party's labels as whole numbers or as names, which are not yet numbered."""
+    return _column(_table(labels, owner), owner)
+
+
 def check_test_classes(trained: Collection[str], tested: Collection[str], keep: bool) -> None:
     """A class that only the test set has is most often one that it spells or numbers otherwise."""
     unseen = sorted(set(tested) - set(trained))

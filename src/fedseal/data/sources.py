@@ -1,19 +1,14 @@
 """From the name or path of a data set to its examples."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from http.client import HTTPException
-from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from fedseal.data.arrays import Reading, corpus_from_arrays, number_classes
-from fedseal.data.examples import Corpus, Examples, from_dataset
+from fedseal.data.arrays import Reading, corpus_from_arrays
+from fedseal.data.examples import Corpus
 from fedseal.data.files import read_cifar_folder, read_idx_folder, read_npz
 from fedseal.data.folders import read_image_folder
 from fedseal.errors import FedsealError, first_line, nearest
@@ -80,21 +75,3 @@ def locate(source: str) -> Path:
         f"No local copy of {source} was found, and {cause}. Put {files} in {root / source}, "
         "or point FEDSEAL_DATA or data.source at your copy."
     )
-
-
-def from_datasets(datasets: Sequence[Any], test: Any) -> Corpus:
-    """A torch data set for each client, and one to test on."""
-    parts = [from_dataset(data, f"Client {at}'s data set") for at, data in enumerate(datasets)]
-    held_out = from_dataset(test, "The test set")
-    names, (*labels, test_labels) = number_classes([p.labels.numpy() for p in (*parts, held_out)])
-    sizes = [len(part) for part in parts]
-    starts = torch.tensor([0, *accumulate(sizes)])
-
-    def fetch(positions: Tensor) -> Tensor:
-        owners = torch.bucketize(positions, starts, right=True) - 1
-        within = positions - starts[owners]
-        return torch.cat([parts[k].fetch(at[None]) for k, at in zip(owners.tolist(), within)])
-
-    train = Examples(torch.cat(labels), fetch, in_memory=False)
-    owners = list(torch.arange(len(train)).split(sizes))
-    return Corpus(train, replace(held_out, labels=test_labels), names, owners)

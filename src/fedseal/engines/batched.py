@@ -4,7 +4,6 @@ On the CPU, stacking whole models measures slower than giving each core its own 
 linear heads are stacked. On CUDA all of the training is: see stacked.py.
 """
 
-import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +19,7 @@ from fedseal.engines.linear_heads import head_is_linear, train_linear_heads
 from fedseal.engines.reference import Item, ReferenceEngine, Result
 from fedseal.federation.training import Job, Recipe, Trainer
 from fedseal.models.channels_last import fastest_form
+from fedseal.models.copying import copy_model
 from fedseal.models.threads import using_cores
 from fedseal.models.weights import Weights, device_of, load_weights
 
@@ -46,7 +46,7 @@ class BatchedEngine(ReferenceEngine):
         fast, around = fastest_form(model, recipe.example)
         self._spares: SimpleQueue[Trainer] = SimpleQueue()
         for _ in range(self._threads):
-            own = copy.deepcopy(fast)
+            own = copy_model(fast, share=recipe.layout.frozen)
             if on_cpu:
                 speed_up_layers(own)
             self._trainer = Trainer(own, recipe, fused=True, around=around)
@@ -97,14 +97,16 @@ class BatchedEngine(ReferenceEngine):
             yield from zip(group, self._train_from(started, 1 if heads else 0), strict=True)
 
     def _train_from(self, jobs: list[Job], phase: int) -> Iterator[Weights]:
-        if phase == len(jobs[0].plan.phases):
-            return (job.plan.weights for job in jobs)
-        return self.map(lambda trainer, job: trainer.train(job, slice(phase, None)), jobs)
+        def rest_of(trainer: Trainer, job: Job) -> Weights:
+            is_done = phase == len(job.plan.phases)
+            return job.plan.weights if is_done else trainer.train(job, slice(phase, None))
+
+        return self.map(rest_of, jobs)
 
     def _train_heads(self, jobs: list[Job]) -> list[Weights] | None:
         """The first phase of all the jobs at once, where it is a linear head's."""
-        firsts = [job.plan.phases[0] for job in jobs]
-        if not self.stacks_heads or any(p.part != "head" or p.penalty for p in firsts):
+        firsts = [job.plan.phases[0] if job.plan.phases else None for job in jobs]
+        if not self.stacks_heads or any(not p or p.part != "head" or p.penalty for p in firsts):
             return None
         features = list(self.map(_features, jobs))
         if any(found is None or found.ndim != 2 for found in features):

@@ -1,6 +1,5 @@
 """Which engine runs an experiment."""
 
-import copy
 import logging
 
 from torch import nn
@@ -9,6 +8,7 @@ from fedseal.engines.batched import BatchedEngine, why_one_at_a_time
 from fedseal.engines.reference import ReferenceEngine
 from fedseal.engines.stacked import StackedEngine
 from fedseal.federation.training import Recipe
+from fedseal.models.copying import copy_model
 from fedseal.models.weights import device_of
 
 log = logging.getLogger("fedseal")
@@ -19,7 +19,7 @@ def choose_engine(
 ) -> ReferenceEngine:
     """`clients` is how many train in a round; `in_memory`, whether all their data is."""
     if name == "reference":
-        return ReferenceEngine(copy.deepcopy(model), recipe)
+        return ReferenceEngine(copy_model(model), recipe)
     obstacle = why_one_at_a_time(recipe, in_memory)
     if device_of(model).type == "cuda" and in_memory:
         stacked = StackedEngine(model, recipe, clients)
@@ -35,4 +35,4 @@ def choose_engine(
         return engine
     engine.close()
     log.info("Using the reference engine, because %s.", obstacle)
-    return ReferenceEngine(copy.deepcopy(model), recipe)
+    return ReferenceEngine(copy_model(model), recipe)

@@ -15,10 +15,14 @@ from fedseal.models.weights import Weights
 
 
 def head_is_linear(trainer: Trainer) -> bool:
-    """Whether the head is one plain, wholly trained linear layer that gives the scores."""
-    head, layout = trainer.cut and trainer.cut.back, trainer.recipe.layout
+    """Whether the head is one plain, wholly trained linear layer, under cross-entropy and SGD."""
+    recipe = trainer.recipe
+    head, layout = trainer.cut and trainer.cut.back, recipe.layout
     return (
-        type(head) is nn.Linear
+        recipe.loss is None
+        and recipe.sgd.optimizer == "sgd"
+        and type(head) is nn.Linear
+        and head.weight.dtype == torch.float32
         and head.bias is not None
         and len(layout.trained_in("head")) == 2
         and len(layout.head) == 2

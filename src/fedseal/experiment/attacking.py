@@ -59,7 +59,7 @@ def sweep(
     experiment = directory.experiment()
     with seeded(experiment.seed, "attack"):
         _require_a_victim(directory, client, own)
-        judge = _Judge(build_setup(experiment, own), directory, client)
+        judge = _Judge(build_setup(experiment, own, directory), directory, client)
         context = judge.context
         chosen = [
             a for a in ATTACKS.values() if (not only or a.name in only) and a.applies(context)

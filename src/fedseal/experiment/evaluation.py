@@ -10,13 +10,14 @@ from torch import Tensor
 from fedseal.data.examples import Examples
 from fedseal.engines.reference import ReferenceEngine
 from fedseal.experiment.parties import Parties
-from fedseal.experiment.setup import SimulationSetup
+from fedseal.experiment.setup import CURVE_EXAMPLES, SimulationSetup
+from fedseal.federation.measures import finite_or_none, measure
 from fedseal.federation.training import Trainer
 from fedseal.models.weights import Weights, load_weights
 
-_CURVE_EXAMPLES = 400
 _CURVE_CLIENTS = 20
 _CHUNK = 256
+Measured = dict[str, float | None]
 
 
 def mean(values: Sequence[float]) -> float | None:
@@ -38,10 +39,10 @@ def accuracy_on_mix(answers: Tensor, labels: Tensor, mix: Tensor) -> float:
 class Evaluator:
     def __init__(self, setup: SimulationSetup, parties: Parties, engine: ReferenceEngine) -> None:
         self._world, self._parties, self._engine = setup, parties, engine
-        classes = setup.layout.classes
-        self.label_counts = torch.stack(
-            [s.labels.bincount(minlength=classes) for s in setup.shares]
-        )
+        self.label_counts: Tensor | None = None
+        if classes := setup.classes:
+            counts = [share.labels.bincount(minlength=classes) for share in setup.shares]
+            self.label_counts = torch.stack(counts)
 
     def model_of(self, client: int) -> Weights:
         return self._parties.server.weights | self._parties.clients[client].private_weights()
@@ -50,8 +51,9 @@ class Evaluator:
         """A quick estimate, from a few hundred test examples and some of the round's clients."""
         parties, watched, test = self._parties, sampled[:_CURVE_CLIENTS], self._world.test
         measured: dict[str, float | None] = {}
-        own_mix, whole_test, _ = self.accuracies(watched, test.first(_CURVE_EXAMPLES))
+        own_mix, whole_test, _ = self.accuracies(watched, test.first(CURVE_EXAMPLES))
         measured["accuracy"] = own_mix if self._world.layout.head else whole_test
+        measured |= self.task_measures(watched, test.first(CURVE_EXAMPLES))[0]
         if parties.triggers:
             rates = self.attack_success(parties.server.weights, test.first(100), _CURVE_CLIENTS)
             measured["asr"] = mean([rate["asr"] for rate in rates.values()])
@@ -66,11 +68,15 @@ class Evaluator:
                 measured[f"slices_{group}"] = mean(rates_)
         return measured
 
-    def accuracies(self, clients: list[int], test: Examples) -> tuple[float, float, list[float]]:
+    def accuracies(
+        self, clients: list[int], test: Examples
+    ) -> tuple[float | None, float | None, Sequence[float | None]]:
         """The mean on own label mixes, the mean on the whole test set, and each on its own mix.
 
-        Means are weighted by the clients' sizes.
+        Means are weighted by the clients' sizes. Without classes each is None.
         """
+        if self.label_counts is None:
+            return None, None, [None] * len(clients)
         labels, answers = self._answers(clients, test)
         own, whole = [], []
         for client, given in zip(clients, answers):
@@ -79,20 +85,51 @@ class Evaluator:
         sizes = [len(self._world.shares[client]) for client in clients]
         return fmean(own, sizes), fmean(whole, sizes), own
 
+    def task_measures(self, clients: list[int], test: Examples) -> tuple[Measured, list[Measured]]:
+        """The `loss` and the user's `metric` on the test set: their means, and each client's.
+
+        A classifier with neither a loss nor a metric of the user's has its accuracy alone.
+        """
+        setup, shared = self._world, self.model_of(clients[0])
+        if self.label_counts is not None and not (setup.recipe.loss or setup.metric):
+            return {}, [{} for _ in clients]
+        features = self._features(shared, test, whole=True) if setup.layout.head else []
+
+        def measures_of(trainer: Trainer, client: int) -> dict[str, float]:
+            head = self._parties.clients[client].private_weights()
+            load_weights(trainer.model, head if features else shared | head)
+            return measure(trainer, test, setup.metric, features)
+
+        if setup.layout.head:
+            each = list(self._engine.map(measures_of, clients))
+        else:
+            each = list(self._engine.map(measures_of, clients[:1])) * len(clients)
+        sizes = [len(setup.shares[client]) for client in clients]
+        means = {name: fmean([own[name] for own in each], sizes) for name in each[0]}
+        stored = [{n: finite_or_none(v) for n, v in found.items()} for found in (means, *each)]
+        return stored[0], stored[1:]
+
+    def _features(self, shared: Weights, test: Examples, whole: bool = False) -> list[Tensor]:
+        """What the shared body gives every client's head. Empty if that cannot be held."""
+
+        def features_of(trainer: Trainer, chunk: Examples) -> list[Tensor] | None:
+            if not trainer.cut or (whole and not trainer.cut.is_whole):
+                return None
+            load_weights(trainer.model, shared)
+            return trainer.features(chunk)
+
+        pieces = [piece or [] for piece in self._engine.map(features_of, _chunks(test))]
+        forms = {tuple(part.shape[1:] for part in piece) for piece in pieces}
+        return [torch.cat(parts) for parts in zip(*pieces)] if len(forms) == 1 else []
+
     def _answers(self, clients: list[int], test: Examples) -> tuple[Tensor, Any]:
         shared = self.model_of(clients[0])
         if not self._world.layout.head:
             return test.labels, [self.answers(shared, test)] * len(clients)
 
-        def features_of(trainer: Trainer, chunk: Examples) -> list[Tensor] | None:
-            load_weights(trainer.model, shared)
-            return trainer.features(chunk)
-
-        pieces = list(self._engine.map(features_of, _chunks(test)))
-        features = [torch.cat(parts) for parts in zip(*filter(None, pieces))]
-        if not all(pieces):  # every client's model must run whole, so each gets a sample
+        features = self._features(shared, test)
+        if not features:  # every client's model must run whole, so each gets a sample
             test = test.first(max(500, 4 * len(test) // len(clients)))
-            features = []
 
         def answers_of(trainer: Trainer, client: int) -> Tensor:
             head = self._parties.clients[client].private_weights()

@@ -49,6 +49,8 @@ def summarise(
 ) -> Row:
     everyone = list(range(len(parties.clients)))
     own_mix, whole_test, each = evaluator.accuracies(everyone, setup.test)
+    means, measured = evaluator.task_measures(everyone, setup.test)
+    counts = evaluator.label_counts
     rows: list[Row] = [
         {
             "id": client,
@@ -58,7 +60,8 @@ def summarise(
             "samples": len(setup.shares[client]),
             "uploads": 0,
             "accepted": 0,
-            "labels": evaluator.label_counts[client].tolist(),
+            "labels": None if counts is None else counts[client].tolist(),
+            **measured[client],
         }
         for client in everyone
     ]
@@ -72,13 +75,14 @@ def summarise(
         "accuracy": own_mix if setup.layout.head else whole_test,
         "accuracy_own_mix": own_mix,
         "accuracy_global": whole_test,
+        **means,
         "flagged": sorted(parties.server.flagged),
         "malicious": parties.malicious,
         "registry_digest": registry.digest if registry else None,
         "research_keys": setup.experiment.scheme.research_keys,
         "model": setup.blueprint.model_dump(mode="json"),
         "head": list(setup.layout.head_modules),
-        "classes": setup.corpus.class_names,
+        "classes": setup.corpus.class_names or list(map(str, range(setup.classes))),
         "recompressed": setup.corpus.recompressed,
         "own_data": setup.own_data,
     }

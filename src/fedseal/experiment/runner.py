@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from fedseal.data.rows import Collate
 from fedseal.engines.choice import choose_engine
 from fedseal.engines.reference import ReferenceEngine
 from fedseal.errors import FedsealError
@@ -27,7 +28,7 @@ from fedseal.experiment.timing import Timing
 from fedseal.federation.records import Receipt
 from fedseal.federation.sampling import sample_clients, sample_size
 from fedseal.federation.screening import HUGE, NOT_FINITE
-from fedseal.federation.training import Job
+from fedseal.federation.training import Job, Measure
 from fedseal.models.weights import device_of, is_finite
 from fedseal.randomness import seeded
 from fedseal.storage import write_json
@@ -46,16 +47,23 @@ def run(
     model: nn.Module | None = None,
     datasets: Sequence[Any] | None = None,
     test: Any = None,
+    loss: Measure | None = None,
+    metric: Measure | None = None,
+    collate_fn: Collate | None = None,
 ) -> dict[str, Any]:
     """Simulate a federation, write its run directory, and return its summary.
 
     `experiment` is a TOML file, a preset's name or a dictionary, and `overrides` maps names such
     as "federation.rounds" to values. `model` stands in for the model that it names, and is left
-    unchanged. `datasets`, a torch Dataset for each client, and `test` stand in for its data.
+    unchanged. `datasets`, a torch Dataset for each client, and `test` stand in for its data,
+    and `collate_fn` joins their rows as a DataLoader's does. `loss` and `metric` each take a
+    batch's outputs and targets and return one number: the first is trained on, and the second is
+    measured on the test set.
     """
     counted = {} if datasets is None else {"federation.clients": len(datasets)}
     settings = load_experiment(experiment, {**counted, **(overrides or {})})
-    return execute(settings, RunDirectory(out), resume, UserInputs(model, datasets, test))
+    own = UserInputs(model, datasets, test, loss, metric, collate_fn)
+    return execute(settings, RunDirectory(out), resume, own)
 
 
 def execute(
@@ -70,7 +78,7 @@ def execute(
     timing = Timing(directory.timing_file)
     with seeded(experiment.seed, "run"):
         # Whatever can be refused is refused before the folder is touched.
-        setup = build_setup(experiment, own or UserInputs())
+        setup = build_setup(experiment, own or UserInputs(), directory)
         research_seed = experiment.seed if experiment.scheme.research_keys else None
         parties = SCHEMES[experiment.scheme.name](setup, Secrets(directory.keys, research_seed))
         in_memory = setup.corpus.train.in_memory and setup.test.in_memory

@@ -1,6 +1,5 @@
 """What an experiment describes, before any scheme: data divided among clients, and a model."""
 
-import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,24 +9,35 @@ import torch
 from torch import Tensor, nn
 
 from fedseal.data import partitions, sources
+from fedseal.data.datasets import from_datasets, probe_of
 from fedseal.data.examples import Corpus, Examples
+from fedseal.data.rows import Collate
 from fedseal.errors import FedsealError
+from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.settings import BACKDOORED, PERSONALISED, Experiment
-from fedseal.federation.training import Recipe
+from fedseal.federation.measures import measure
+from fedseal.federation.training import Measure, Recipe, Trainer
 from fedseal.models.build import Blueprint
-from fedseal.models.layout import Layout, find_layout
+from fedseal.models.calls import takes_labels
+from fedseal.models.copying import copy_model
+from fedseal.models.layout import Layout, find_layout, refuse_problems, unusable_modules
 from fedseal.randomness import generator, seeded
+from fedseal.schemes.robwe.stored_head import layout_for
 
 log = logging.getLogger("fedseal")
+CURVE_EXAMPLES = 400
 
 
 @dataclass(frozen=True)
 class UserInputs:
-    """A model and data sets passed from Python, in place of those that the experiment names."""
+    """What is passed from Python, in place of the model, data and loss that the experiment has."""
 
     model: nn.Module | None = None
     datasets: Sequence[Any] | None = None
     test: Any = None
+    loss: Measure | None = None
+    metric: Measure | None = None
+    collate_fn: Collate | None = None
 
 
 @dataclass(frozen=True)
@@ -43,10 +53,21 @@ class SimulationSetup:
     blueprint: Blueprint
     recipe: Recipe
     own_data: bool
+    metric: Measure | None = None
 
     @property
     def layout(self) -> Layout:
         return self.recipe.layout
+
+    @property
+    def classes(self) -> int:
+        """How many classes the targets and the model's scores have, or 0 for any other task."""
+        parts, count = (self.corpus.train, self.corpus.test), self.layout.classes
+        fits = all(
+            not part.fetch_pairs and 0 <= part.labels.min() <= part.labels.max() < count
+            for part in parts
+        )
+        return count if fits else 0
 
 
 def choose_device(name: str) -> str:
@@ -62,15 +83,26 @@ def choose_device(name: str) -> str:
     return name
 
 
-def build_setup(experiment: Experiment, own: UserInputs) -> SimulationSetup:
+def build_setup(
+    experiment: Experiment, own: UserInputs, stored: RunDirectory | None = None
+) -> SimulationSetup:
+    """A run that is `stored` keeps the head with which it began."""
     device, data, seed = choose_device(experiment.device), experiment.data, experiment.seed
     by_client = partitions.parse(data.partition)[0] == "folders"
+    if own.datasets is None and own.collate_fn:
+        raise FedsealError("collate_fn is for data sets of your own. Also pass datasets=.")
     if own.datasets is None:
         corpus = sources.load(data.source, data, by_client, device)
     elif own.test is None:
         raise FedsealError("With data sets of your own, also pass test=, a data set to measure on.")
     else:
-        corpus = sources.from_datasets(own.datasets, own.test)
+        corpus = from_datasets(
+            own.datasets,
+            own.test,
+            collate_fn=own.collate_fn,
+            any_targets=own.loss is not None or _has_own_loss(own),
+            keep_unseen=getattr(data, "unseen_classes", "") == "keep",
+        )
     if by_client and corpus.owners is None:
         raise FedsealError("data.partition = 'folders' needs images as SOURCE/CLIENT/CLASS/*.")
     positions, defence = _divide(corpus, experiment)
@@ -81,30 +113,37 @@ def build_setup(experiment: Experiment, own: UserInputs) -> SimulationSetup:
     tested = torch.randperm(len(corpus.test), generator=generator(seed, "test"))[: data.max_test]
 
     example, classes = corpus.train.probe(), len(corpus.class_names)
-    if experiment.scheme.name in BACKDOORED and (example.ndim != 4 or example.min() < 0):
+    is_image = isinstance(example, Tensor) and example.ndim == 4 and example.min() >= 0
+    if experiment.scheme.name in BACKDOORED and not (is_image and classes and own.loss is None):
         raise FedsealError(
-            f"The scheme {experiment.scheme.name} needs images in [0, 1]. Use robwe."
+            f"The scheme {experiment.scheme.name} needs images in [0, 1] and a classifier that "
+            "trains with the default loss. Use robwe, which takes any task."
         )
+    if own.model is None and not classes and ":" not in experiment.model.name.removeprefix("timm:"):
+        classes = _classes_to_build(corpus, experiment.model.name)
     blueprint = Blueprint(
         name="own" if own.model is not None else experiment.model.name,
-        shape=tuple(example.shape[1:]),
+        shape=tuple(example.shape[1:]) if isinstance(example, Tensor) else (),
         classes=classes,
         width=experiment.model.width,
     )
+    if own.model is not None:
+        refuse_problems(list(unusable_modules(own.model)))
     with seeded(seed, "model"):
         if own.model is None:
             model = blueprint.build(experiment.model.pretrained).to(device)
         else:
-            model = copy.deepcopy(own.model).to(device)
+            model = copy_model(own.model).to(device)
         if data.normalisation:
             data.normalisation.attach(model, device)
-    layout = find_layout(model, example, _head(experiment), classes)
+    required = classes if classes and own.loss is None else None
+    layout = _layout(experiment, stored, model, example, required)
     if experiment.scheme.name in ("robwe", "fedrep") and not layout.trained_in("body"):
         raise FedsealError(
             f"The head {list(layout.head_modules)} leaves no body to train and share. "
             "Choose a smaller model.head, or unfreeze a layer."
         )
-    return SimulationSetup(
+    setup = SimulationSetup(
         experiment,
         corpus,
         [corpus.train.subset(share) for share in positions],
@@ -113,9 +152,57 @@ def build_setup(experiment: Experiment, own: UserInputs) -> SimulationSetup:
         corpus.test.subset(tested),
         model,
         blueprint,
-        Recipe(layout, example, experiment.federation, seed, experiment.precision),
+        Recipe(layout, example, experiment.federation, seed, experiment.precision, own.loss),
         own.datasets is not None,
+        own.metric,
     )
+    if own.loss or own.metric or not corpus.class_names:
+        _try_task(setup)
+    return setup
+
+
+def _has_own_loss(own: UserInputs) -> bool:
+    """A model that takes `labels` computes its own loss, unless it is a plain classifier."""
+    if own.model is None or not takes_labels(own.model):
+        return False
+    example = probe_of(own.test, own.collate_fn)
+    return find_layout(own.model, example, []).has_own_loss
+
+
+def _classes_to_build(corpus: Corpus, name: str) -> int:
+    if corpus.train.fetch_pairs or corpus.train.labels.min() < 0:
+        raise FedsealError(
+            f"The model {name} is a classifier, and the targets are not class numbers. "
+            "Pass a model of your own."
+        )
+    return 1 + int(torch.cat([corpus.train.labels, corpus.test.labels]).max())
+
+
+def _try_task(setup: SimulationSetup) -> None:
+    """A loss or a metric that cannot work fails now, before anything is written."""
+    trainer = Trainer(copy_model(setup.model, share=setup.layout.frozen), setup.recipe)
+    with seeded(0, "try the task"):
+        trainer.check_loss(setup.shares[0])
+        if setup.metric:
+            measure(trainer, setup.test.first(CURVE_EXAMPLES), setup.metric)
+
+
+def _layout(
+    experiment: Experiment,
+    stored: RunDirectory | None,
+    model: nn.Module,
+    example: Any,
+    classes: int | None,
+) -> Layout:
+    head = _head(experiment)
+    if stored and experiment.scheme.name == "robwe":
+        return layout_for(stored.key(None), experiment.robwe, model, example, head, classes)
+    layout = find_layout(model, example, head, classes)
+    if stored and head is None and list(layout.head_modules) != layout.first_release_head:
+        shared = (stored.checkpoint() or {}).get("server", {}).get("weights")
+        if shared and set(shared) - set(layout.frozen) != set(layout.body):
+            return find_layout(model, example, layout.first_release_head, classes)
+    return layout
 
 
 def _head(experiment: Experiment) -> Sequence[str] | None:

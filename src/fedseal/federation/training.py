@@ -1,33 +1,31 @@
 """One client's local training, as plainly as it can be written."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedseal.data.examples import Examples
+from fedseal.errors import FedsealError, first_line
+from fedseal.federation.optimisers import LocalOptimiser
+from fedseal.federation.optimisers import Optimisation as Optimisation
 from fedseal.federation.records import Plan
+from fedseal.models.calls import Inputs, call, field_of, map_tensors, placer, widened
 from fedseal.models.cut import find_cut
 from fedseal.models.dropout import give_dropout_a_generator
 from fedseal.models.layout import Layout, set_part
 from fedseal.models.weights import Weights, device_of, load_weights, logits, tensors_of, weights_of
 from fedseal.randomness import derive_seed, generator, seeded
-from fedseal.settings import Settings
 
-_FEATURE_BYTES = 1 << 30
-_INFERENCE_BATCH = 64
-
-
-class Optimisation(Settings):
-    batch_size: int = Field(default=10, ge=1)
-    lr: float = Field(default=0.01, gt=0)
-    momentum: float = Field(default=0.5, ge=0, lt=1)
-    weight_decay: float = Field(default=0.0, ge=0)
+FEATURE_BYTES = 1 << 30
+INFERENCE_BATCH = 64
+Measure = Callable[[Any, Any], Any]
+"""A loss or a metric: from a batch's outputs and targets to one number."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +33,25 @@ class Recipe:
     """Everything but the data that decides how a plan is trained."""
 
     layout: Layout
-    example: Tensor
+    example: Inputs
     sgd: Optimisation
     seed: int
     precision: Literal["fp32", "bf16"] = "fp32"
+    loss: Measure | None = None
+    """None for the model's own loss if it has one, and otherwise for cross-entropy."""
+
+    @property
+    def uses_own_loss(self) -> bool:
+        return self.loss is None and self.layout.has_own_loss
+
+    def loss_of(self, outputs: Any, targets: Any) -> Tensor:
+        if self.loss is not None:
+            return self.loss(outputs, targets)
+        if self.layout.has_own_loss:
+            own = outputs[0] if isinstance(outputs, tuple) else field_of(outputs, "loss")
+            if own is not None and own.ndim == 0:
+                return own
+        return F.cross_entropy(logits(outputs), targets)
 
     def epochs(self, plan: Plan, phase: int, examples: int) -> Tensor:
         """The order of a client's examples, a row an epoch, which is the same in every engine."""
@@ -69,15 +82,41 @@ class Trainer:
     ) -> None:
         self.model, self.recipe, self._fused, self._around = model, recipe, fused, around
         self.device, self._dropout = device_of(model), give_dropout_a_generator(model)
-        with around():
-            self.cut = find_cut(model, recipe.layout, recipe.example.to(self.device))
+        self._place, self._tensors = placer(model), tensors_of(model)
+        self.cut = None
+        if not recipe.uses_own_loss:
+            with around():
+                example = self._place(recipe.example)
+                self.cut = find_cut(model, recipe.layout, example, whole=recipe.loss is not None)
 
     def train(self, job: Job, phases: slice = slice(None)) -> Weights:
+        """The trained head and body. A frozen tensor is returned only if the plan held it."""
         load_weights(self.model, job.plan.weights)
         for phase in range(len(job.plan.phases))[phases]:
             with self.randomness(job, phase), torch.enable_grad():
                 self._train_phase(job, phase)
-        return weights_of(self.model)
+        left_out = set(self.recipe.layout.frozen) - job.plan.weights.keys()
+        return weights_of(self.model, [name for name in self._tensors if name not in left_out])
+
+    def check_loss(self, data: Examples) -> None:
+        """Refuses a loss that fails on a first batch, or that training could not follow."""
+        self.model.eval()
+        batch = torch.arange(min(len(data), self.recipe.sgd.batch_size))
+        try:
+            with torch.enable_grad(), warnings.catch_warnings():
+                # PyTorch only warns when a loss compares every output with every target.
+                warnings.filterwarnings("error", "Using a target size")
+                loss = self.recipe.loss_of(*self.outputs(*data.pairs(batch)))
+        except Exception as error:  # the user's code may raise anything
+            raise FedsealError(
+                f"The loss fails on the first batch ({first_line(error)}). It is called as "
+                "loss(outputs, targets), with all that the model returns."
+            ) from error
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise FedsealError(
+                "The loss must be a tensor of one number, computed from the outputs. Take the "
+                "mean over the batch, and use neither item(), detach() nor argmax()."
+            )
 
     def randomness(self, job: Job, phase: int) -> AbstractContextManager[None]:
         """Only a random model or a user's data set draws from the global generators."""
@@ -88,54 +127,77 @@ class Trainer:
         return seeded(self.recipe.seed, *occasion)
 
     def _train_phase(self, job: Job, index: int) -> None:
-        phase, sgd = job.plan.phases[index], self.recipe.sgd
+        phase, layout = job.plan.phases[index], self.recipe.layout
         features = self.features(job.data) if phase.part == "head" else None
-        parameters = set_part(self.model, self.recipe.layout, phase.part)
+        parameters = set_part(self.model, layout, phase.part)
         if not parameters:
             return
-        optimiser = torch.optim.SGD(
-            parameters, sgd.lr, sgd.momentum, weight_decay=sgd.weight_decay, fused=self._fused
-        )
-        tensors, labels = tensors_of(self.model), job.data.labels.to(self.device)
+        shared = [self._tensors[name] for name in layout.trained_in("body")]
+        optimiser = LocalOptimiser(parameters, shared, self.recipe.sgd, self._fused)
         epochs = self.recipe.epochs(job.plan, index, len(job.data))
-        for batch in (batch for epoch in epochs for batch in epoch.split(sgd.batch_size)):
-            if features and self.cut:
-                with self._around():
-                    scores = self.cut.back(*(feature[batch] for feature in features))
-            else:
-                with self.forward_pass():
-                    scores = self.model(job.data.fetch(batch).to(self.device))
-            loss = F.cross_entropy(logits(scores).float(), labels[batch])
+        for outputs, targets in self._steps(job.data, epochs, features):
+            loss = self.recipe.loss_of(outputs, targets)
             if phase.penalty:
-                loss = loss + phase.penalty(tensors)
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
+                loss = loss + phase.penalty(self._tensors)
+            optimiser.step(loss)
+
+    def _steps(
+        self, data: Examples, epochs: Tensor, features: list[Tensor] | None
+    ) -> Iterator[tuple[Any, Any]]:
+        for batch in (b for epoch in epochs for b in epoch.split(self.recipe.sgd.batch_size)):
+            if features:
+                yield self.head_outputs([feature[batch] for feature in features])
+            else:
+                yield self.outputs(*data.pairs(batch))
+
+    def outputs(self, inputs: Inputs, targets: Any) -> tuple[Any, Any]:
+        """What the model returns for a batch, and the targets on its device."""
+        targets = map_tensors(lambda tensor: tensor.to(self.device), targets)
+        labels = {"labels": targets} if self.recipe.uses_own_loss else {}
+        with self.forward_pass():
+            return widened(call(self.model, self._place(inputs), **labels)), targets
+
+    def head_outputs(self, features: list[Tensor]) -> tuple[Any, Tensor]:
+        """As `outputs`, from what `features` gave."""
+        assert self.cut
+        with self._around():
+            return widened(self.cut.back(*features[:-1])), features[-1]
 
     @torch.no_grad()
     def features(self, data: Examples) -> list[Tensor] | None:
-        """What the body as it stands gives the head, unless that cannot be cut out or held."""
+        """What the body as it stands gives the head, and lastly the targets.
+
+        None if they cannot be cut out, or are too large or too ragged to be held.
+        """
         if self.cut is None:
             return None
         self.model.eval()
-        pieces = []
-        for batch in data.batches(_INFERENCE_BATCH):
+        pieces: list[tuple[Tensor, ...]] = []
+        for inputs, targets in map(data.pairs, torch.arange(len(data)).split(INFERENCE_BATCH)):
+            if not isinstance(targets, Tensor):
+                return None
             with self.forward_pass():
-                pieces.append(self.cut.front(batch.to(self.device)))
-            if sum(part[0].nbytes for part in pieces[0]) * len(data) > _FEATURE_BYTES:
+                pieces.append((*self.cut.front(self._place(inputs)), targets.to(self.device)))
+            is_ragged = any(a.shape[1:] != b.shape[1:] for a, b in zip(pieces[0], pieces[-1]))
+            if is_ragged or sum(part[0].nbytes for part in pieces[0]) * len(data) > FEATURE_BYTES:
                 return None
         whole = [torch.cat(parts) for parts in zip(*pieces)]
-        return [part.float() if part.is_floating_point() else part for part in whole]
+        if self.recipe.precision == "bf16":  # the head itself runs in its own type
+            dtype = self._tensors[next(iter(self.recipe.layout.trained_in("head")))].dtype
+            whole[:-1] = [
+                part.to(dtype) if part.is_floating_point() else part for part in whole[:-1]
+            ]
+        return whole
 
     @torch.no_grad()
     def answers(self, data: Examples, features: list[Tensor] | None = None) -> Tensor:
         """The classes that the model as it stands predicts."""
         self.model.eval()
-        if features and self.cut:
-            with self._around():
-                return logits(self.cut.back(*features)).argmax(1).cpu()
+        if features:
+            return logits(self.head_outputs(features)[0]).argmax(1).cpu()
         with self.forward_pass():
-            scores = [logits(self.model(x.to(self.device))) for x in data.batches(_INFERENCE_BATCH)]
+            batches = map(self._place, data.batches(INFERENCE_BATCH))
+            scores = [logits(call(self.model, inputs)) for inputs in batches]
         return torch.cat(scores).argmax(1).cpu()
 
     @contextmanager

@@ -10,7 +10,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from torch import nn
 
-from fedseal.data.examples import probe_of
+from fedseal.data.datasets import probe_of
 from fedseal.errors import FedsealError
 from fedseal.evidence.keys import Key, key_name, public_key, signing_key
 from fedseal.federation.records import Broadcast

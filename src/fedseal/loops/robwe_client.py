@@ -1,6 +1,5 @@
 """RobWE for a hand-written client loop."""
 
-import copy
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,18 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedseal.data.examples import from_dataset
+from fedseal.data.datasets import from_dataset
 from fedseal.errors import FedsealError
 from fedseal.evidence.keys import Secrets, key_name
 from fedseal.evidence.registry import Commitment
 from fedseal.federation.records import Broadcast, Phase, Plan, Upload
 from fedseal.federation.training import Job, Optimisation, Recipe, Trainer
 from fedseal.loops.checks import require_form, settings_from
-from fedseal.models.layout import find_layout, set_part
+from fedseal.models.copying import copy_model
+from fedseal.models.layout import set_part
 from fedseal.models.weights import device_of, is_finite, load_weights, tensors_of, weights_of
 from fedseal.schemes.robwe import enrolment
 from fedseal.schemes.robwe.client import RobWEClientHalf
 from fedseal.schemes.robwe.settings import PAPER, RobWESettings
+from fedseal.schemes.robwe.stored_head import layout_for
 from fedseal.storage import pack, read_bytes, tensors_to_bytes, unpack, write_atomically
 
 
@@ -47,11 +48,11 @@ class RobWEClient:
     ) -> None:
         own, _ = settings_from(RobWESettings, PAPER, preset, settings)
         self._model, self._example = model, example
-        self._layout = find_layout(model, example, head)
         invited = enrolment.Invitation.from_bytes(invitation)
         secret, research = Secrets(Path(folder, "keys")).recall(invited.client)
-        self._key = enrolment.client_key(secret, invited, self._layout, own, research)
         self.key_file = Path(folder, "keys", key_name(invited.client))
+        self._layout = layout_for(self.key_file, own, model, example, head)
+        self._key = enrolment.client_key(secret, invited, self._layout, own, research)
         self.model_file = Path(folder, "models", f"client-{invited.client}.safetensors")
         self._key.save(self.key_file)
         start = weights_of(model, self._layout.head)
@@ -92,7 +93,7 @@ class RobWEClient:
         """In place of `epochs`, plain SGD with `batch_size`, `lr`, `momentum`, `weight_decay`."""
         recipe = Recipe(self._layout, self._example, Optimisation.checked(sgd), seed)
         job = Job(self._begin(broadcast), from_dataset(dataset))
-        load_weights(self._model, Trainer(copy.deepcopy(self._model), recipe).train(job))
+        load_weights(self._model, Trainer(copy_model(self._model), recipe).train(job))
         self._end(broadcast)
 
     def upload(self) -> Upload:

@@ -13,11 +13,11 @@ from fedseal.evidence.keys import Secrets, key_name
 from fedseal.evidence.registry import Commitment, Registry
 from fedseal.federation.records import Broadcast, Receipt, Upload
 from fedseal.loops.checks import require_clients, settings_from
-from fedseal.models.layout import find_layout
 from fedseal.models.weights import weights_of
 from fedseal.schemes.robwe import enrolment
 from fedseal.schemes.robwe.server import RobWEServerHalf
 from fedseal.schemes.robwe.settings import PAPER, RobWESettings
+from fedseal.schemes.robwe.stored_head import layout_for
 from fedseal.storage import pack, read_bytes, unpack, write_atomically
 
 
@@ -43,7 +43,8 @@ class RobWEServer:
     ) -> None:
         require_clients(clients)
         own, screening = settings_from(RobWESettings, PAPER, preset, settings)
-        layout, self._folder = find_layout(model, example, head), Path(folder)
+        self._folder = Path(folder)
+        layout = layout_for(self._folder / "keys" / key_name(None), own, model, example, head)
         secret, research = Secrets(self._folder / "keys").recall(None)
         self._key = enrolment.server_key(secret, layout, clients, own, research)
         self._key.save(self._folder / "keys" / key_name(None))

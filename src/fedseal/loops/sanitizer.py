@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedseal.data.examples import from_dataset
+from fedseal.data.datasets import from_dataset
 from fedseal.errors import FedsealError
 from fedseal.evidence.keys import Secrets, key_name
 from fedseal.evidence.registry import Commitment, Registry

@@ -1,6 +1,5 @@
 """Convolutions run about twice as fast on channels-last tensors. Not every model allows it."""
 
-import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fedseal.models.weights import device_of, logits
+from fedseal.models.calls import Inputs, call, placer, tensors_in
+from fedseal.models.copying import copy_model
+from fedseal.models.weights import logits
 from fedseal.randomness import seeded
 
 Around = Callable[[], AbstractContextManager[Any]]
@@ -24,21 +25,22 @@ class _ViewAsReshape(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def fastest_form(model: nn.Module, example: Tensor) -> tuple[nn.Module, Around]:
+def fastest_form(model: nn.Module, example: Inputs) -> tuple[nn.Module, Around]:
     """A copy of the model that computes the same, and the context in which to call it."""
-    if example.ndim == 4 and any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        example = example.to(device_of(model))
-        expected = logits(copy.deepcopy(model).eval()(example))
+    has_images = any(tensor.ndim == 4 for tensor in tensors_in(example))
+    if has_images and any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        example = placer(model)(example)
+        expected = logits(call(copy_model(model).eval(), example))
         arounds: list[Around] = [nullcontext, _ViewAsReshape]
         for around in arounds:
             try:
-                fast = copy.deepcopy(model).to(memory_format=torch.channels_last)
+                fast = copy_model(model).to(memory_format=torch.channels_last)
                 with seeded(0, "channels last"), torch.enable_grad(), around():
-                    trial = copy.deepcopy(fast)
-                    scores = logits(trial.eval()(example))
-                    logits(trial.train()(example)).sum().backward()
+                    trial = copy_model(fast)
+                    scores = logits(call(trial.eval(), example))
+                    logits(call(trial.train(), example)).sum().backward()
             except RuntimeError:
                 continue
             if torch.allclose(scores, expected, rtol=1e-3, atol=1e-3):
                 return fast, around
-    return copy.deepcopy(model), nullcontext
+    return copy_model(model), nullcontext

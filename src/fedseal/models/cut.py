@@ -1,38 +1,44 @@
 """Cutting a model where its head begins, so that a frozen body's features are computed once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from fedseal.models.calls import Inputs, call, same_outputs, tensors_in
 from fedseal.models.layout import Layout, within
 from fedseal.models.weights import logits
 
 
 @dataclass(frozen=True)
 class Cut:
-    """Both sides use the model's own modules, so they follow its weights and modes."""
+    """A model in two parts. Both use its own modules, so they follow its weights and modes."""
 
-    front: Callable[[Tensor], tuple[Tensor, ...]]
+    front: Callable[[Inputs], tuple[Tensor, ...]]
     back: Callable[..., Any]
+    is_whole: bool = False
+    """Whether `back` returns all that the model does, and not only its scores."""
 
 
 @torch.no_grad()
-def find_cut(model: nn.Module, layout: Layout, example: Tensor) -> Cut | None:
-    """None when the head runs first, or when no cut reproduces the model's own output."""
+def find_cut(model: nn.Module, layout: Layout, example: Inputs, whole: bool = False) -> Cut | None:
+    """None when the head runs first, or when no cut gives the model's scores or `whole` output."""
     if not (layout.head and layout.body):
         return None
-    expected = logits(model.eval()(example))
-    for attempt in (_at_last_module, _through_graph):
+    expected, count = call(model.eval(), example), len(next(tensors_in(example)))
+    for attempt in (_at_last_module, _through_graph)[: 2 if isinstance(example, Tensor) else 1]:
         try:
             cut = attempt(model, layout)
             features = cut.front(example)
-            if all(len(feature) == len(example) for feature in features) and torch.allclose(
-                logits(cut.back(*features)), expected, atol=1e-5
-            ):
-                return cut
+            found = cut.back(*features)
+            is_whole = same_outputs(found, expected, 1e-5)
+            suffices = is_whole or (
+                not whole and same_outputs(logits(found), logits(expected), 1e-5)
+            )
+            if suffices and all(len(feature) == count for feature in features):
+                return replace(cut, is_whole=is_whole)
         except Exception:  # tracing fails in as many ways as there are models
             continue
     return None
@@ -41,10 +47,10 @@ def find_cut(model: nn.Module, layout: Layout, example: Tensor) -> Cut | None:
 def _at_last_module(model: nn.Module, layout: Layout) -> Cut:
     (head,) = map(model.get_submodule, layout.head_modules)
 
-    def front(inputs: Tensor) -> tuple[Tensor, ...]:
+    def front(inputs: Inputs) -> tuple[Tensor, ...]:
         calls: list[tuple[Tensor, ...]] = []
         with head.register_forward_pre_hook(lambda _, arguments: calls.append(arguments)):
-            model(inputs)
+            call(model, inputs)
         (only_call,) = calls
         return only_call
 

@@ -1,48 +1,55 @@
 """What a model is made of, learnt by running it once: head, body, and where marks can live."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
 
 from fedseal.errors import FedsealError, first_line, nearest
-from fedseal.models.dropout import give_dropout_a_generator
-from fedseal.models.weights import device_of, logits, tensors_of
-from fedseal.randomness import seeded
-
-Shapes = dict[str, tuple[int, ...]]
+from fedseal.models import heads
+from fedseal.models.calls import Inputs, describe, takes_labels, tensors_in
+from fedseal.models.heads import within as within
+from fedseal.models.trial import Trial, try_model
+from fedseal.models.weights import Shapes as Shapes
+from fedseal.models.weights import tensors_of
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A model's tensors by name, sorted into the private head, the shared body and the frozen."""
+
     head_modules: tuple[str, ...]
     head: tuple[str, ...]
     body: tuple[str, ...]
     trained: Shapes
     """Parameters that are not frozen and that reach the output, in the order in which they run."""
     classes: int
+    """How many scores the model gives each input, or 0 if it is no classifier."""
     has_batch_norm: bool
     is_random: bool
     """Whether training draws from the global generators, as stochastic depth does."""
+    frozen: tuple[str, ...] = ()
+    """Tensors that training never changes. They are in neither the head nor the body."""
+    has_own_loss: bool = False
+    """Whether the model is given `labels`, and returns its `loss`."""
 
     @property
     def last_layer(self) -> str:
         """The last to run, which need not be the last declared."""
-        return _last_layer(self.trained)[0]
+        return heads.last_layer(self.trained)
+
+    @property
+    def first_release_head(self) -> list[str]:
+        """The default head of release 0.1, which what it stored must keep."""
+        last = heads.last_weight(self.trained)
+        return [last.partition(".parametrizations.")[0].rpartition(".")[0] or last]
 
     def trained_in(self, part: str) -> Shapes:
         """Of "head", "body" or "all"."""
-        names = {"head": self.head, "body": self.body, "all": self.trained}[part]
+        names = set({"head": self.head, "body": self.body, "all": self.trained}[part])
         return {name: shape for name, shape in self.trained.items() if name in names}
-
-
-def within(name: str, module: str) -> bool:
-    return not module or name == module or name.startswith(f"{module}.")
 
 
 def refuse_problems(problems: list[str]) -> None:
@@ -51,7 +58,7 @@ def refuse_problems(problems: list[str]) -> None:
 
 
 def find_layout(
-    model: nn.Module, example: Tensor, head: Sequence[str] | None, classes: int | None = None
+    model: nn.Module, example: Inputs, head: Sequence[str] | None, classes: int | None = None
 ) -> Layout:
     layout, problems = examine(model, example, head, classes)
     refuse_problems(problems)
@@ -60,123 +67,109 @@ def find_layout(
 
 
 def examine(
-    model: nn.Module, example: Tensor, head: Sequence[str] | None, classes: int | None
+    model: nn.Module, example: Inputs, head: Sequence[str] | None, classes: int | None = None
 ) -> tuple[Layout | None, list[str]]:
-    """The layout, if the model runs, and every problem found. The model is left as it was."""
-    if not isinstance(example, Tensor) or example.ndim == 0 or len(example) == 0:
-        return None, ["The example must be a batch of inputs: one tensor, with one input or more."]
+    """The layout, if the model runs, and every problem found. The model is left as it was.
+
+    With `classes`, the model must be a classifier of that many.
+    """
+    first = next(tensors_in(example), None)
+    if first is None or first.ndim == 0 or len(first) == 0:
+        return None, [
+            "The example must be a batch of one input or more: a tensor, a tuple of the model's "
+            "arguments, or a dict of its keywords."
+        ]
+    if unusable := list(unusable_modules(model)):
+        return None, unusable
     head = [head] if isinstance(head, str) else head
     problems = list(_static_problems(model, head or ()))
     try:
-        probe = copy.deepcopy(model)
-        give_dropout_a_generator(probe)
-        inputs = example[[0, -1]].to(device_of(model))
-        with seeded(0, "examine"), torch.enable_grad():
-            scores, trained = _trace(probe.eval(), inputs)
-            before = _random_state(inputs.device)
-            probe.train()(inputs)
-            is_random = not torch.equal(before, _random_state(inputs.device))
+        trial = try_model(model, example, scores_only=classes is not None)
     except Exception as error:  # the user's code may raise anything
         problems.append(
-            f"It fails on a batch of {str(example.dtype).removeprefix('torch.')} inputs of shape "
-            f"{tuple(example.shape[1:])} ({first_line(error)}). It must take one such tensor and "
-            "return class scores: change the model or the inputs (data.size, data.kind)."
+            f"It fails on a batch of {describe(example)} ({first_line(error)}). "
+            "Change the model or the inputs (data.size, data.kind)."
         )
         return None, problems
-    if scores.ndim != 2 or len(scores) != 2 or scores.shape[1] < 2:
-        problems.append(
-            f"It returns shape {tuple(scores.shape)} for 2 inputs. Return one score a class, "
-            "as (inputs, classes), also for two classes."
-        )
-    elif classes is not None and scores.shape[1] != classes:
-        problems.append(
-            f"It has {scores.shape[1]} outputs and the data has {classes} classes. "
-            f"Give its last layer {classes} outputs."
-        )
-    if not scores.isfinite().all():
-        problems.append("It returns NaN or infinite scores before training. Check its weights.")
-    if not trained:
+    problems += _output_problems(trial, classes)
+    if not trial.trained:
         problems.append("No parameter that reaches its output can be trained. Unfreeze some.")
         return None, problems
-    modules = _with_sharers(model, _last_layer(trained) if head is None else head)
-    names = tensors_of(model)
+    layout = _layout(model, example, head, trial)
+    if layout.head_modules and not layout.trained_in("head"):
+        problems.append(
+            f"The head {list(layout.head_modules)} is frozen or never runs. Choose another."
+        )
+    return layout, problems
+
+
+def _layout(model: nn.Module, example: Inputs, head: Sequence[str] | None, trial: Trial) -> Layout:
+    trained, frozen, classes = trial.trained, set(trial.frozen), _classes(trial)
+    if head is None:
+        head, trained = heads.default_head(model, trained), heads.with_poolers_first(model, trained)
+    modules = heads.with_sharers(model, head)
+    names = [name for name in tensors_of(model) if name not in frozen]
     private = tuple(name for name in names if any(within(name, module) for module in modules))
-    if private and not trained.keys() & set(private):
-        problems.append(f"The head {list(modules)} is frozen or never runs. Choose another.")
-    body = tuple(name for name in names if name not in private)
-    has_batch_norm = any(isinstance(module, _BatchNorm) for module in model.modules())
-    outputs = scores.shape[-1] if scores.ndim else 0
-    return Layout(modules, private, body, trained, outputs, has_batch_norm, is_random), problems
+    return Layout(
+        modules,
+        private,
+        tuple(name for name in names if name not in private),
+        trained,
+        classes,
+        any(isinstance(module, _BatchNorm) for module in model.modules()),
+        trial.is_random,
+        trial.frozen,
+        takes_labels(model) and (isinstance(example, Mapping) or not classes),
+    )
 
 
-def _random_state(device: torch.device) -> Tensor:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+def _classes(trial: Trial) -> int:
+    shape = trial.scores.shape
+    return shape[1] if len(shape) == 2 and shape[0] == trial.count and shape[1] > 1 else 0
+
+
+def _output_problems(trial: Trial, classes: int | None) -> Iterator[str]:
+    if classes is not None and not _classes(trial):
+        yield (
+            f"It returns shape {tuple(trial.scores.shape)} for {trial.count} inputs. Return one "
+            "score a class, as (inputs, classes), also for two classes, or pass your own loss."
+        )
+    elif classes is not None and _classes(trial) != classes:
+        yield (
+            f"It has {_classes(trial)} outputs and the data has {classes} classes. "
+            f"Give its last layer {classes} outputs."
+        )
+    if trial.scores.isnan().any() or (classes is not None and trial.scores.isinf().any()):
+        yield "It returns NaN or infinite scores before training. Check its weights."
+
+
+def unusable_modules(model: nn.Module) -> Iterator[str]:
+    """The first module that cannot even be copied and traced, of each kind."""
+    modules = {f"Its module '{n}'" if n else "The model": m for n, m in model.named_modules()}
+    if scripted := [name for name, m in modules.items() if isinstance(m, torch.jit.ScriptModule)]:
+        yield f"{scripted[0]} is TorchScript. Pass the nn.Module that it was made from."
+    for name, module in modules.items():
+        if any(map(nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
+            yield (
+                f"{name} ({type(module).__name__}) is lazy and has no shape yet. "
+                "Run one batch through the model first."
+            )
+            break
 
 
 def _static_problems(model: nn.Module, head: Sequence[str]) -> Iterator[str]:
     stored = model.state_dict(keep_vars=True)
-    owners = [
-        module
-        for module, _ in model.named_modules(remove_duplicate=False)
-        if any(within(name, module) for name in stored)
-    ]
     for name in head:
-        if name not in owners and name not in stored:
+        if not any(within(tensor, name) for tensor in stored):
+            owners = {n.rsplit(".", up)[0] for n in stored for up in range(1, n.count(".") + 1)}
             yield f"The head names '{name}', which is no module with weights. " + nearest(
-                name, filter(None, owners)
+                name, sorted(owners)
             )
-    if lazy := [name for name, value in stored.items() if nn.parameter.is_lazy(value)]:
-        yield f"{lazy[0]} is lazy and has no shape yet. Run one batch through the model first."
     if extra := [name for name, value in stored.items() if not isinstance(value, Tensor)]:
         yield f"Its state entry {extra[0]} is not a tensor. Keep such state in a buffer."
-    if any(parameter.dtype != torch.float32 for parameter in model.parameters()):
-        yield "Some parameters are not float32. Call model.float(); for speed set precision."
-
-
-class _UseRecorder(TorchFunctionMode):
-    """Notes parameters as they are used, which catches functional calls that hooks miss."""
-
-    def __init__(self, names: dict[int, str]) -> None:
-        super().__init__()
-        self.names = names
-        self.order: list[str] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(logits(result) if type(result) is tuple and result else result, Tensor):
-            for argument in (*args, *(kwargs or {}).values()):
-                items = argument if isinstance(argument, list | tuple) else [argument]
-                self.order += [self.names[id(item)] for item in items if id(item) in self.names]
-        return result
-
-
-def _trace(model: nn.Module, inputs: Tensor) -> tuple[Tensor, Shapes]:
-    parameters = {name: p for name, p in tensors_of(model).items() if p.requires_grad}
-    recorder = _UseRecorder({id(parameter): name for name, parameter in parameters.items()})
-    # cuDNN cannot differentiate a recurrent layer in evaluation mode.
-    with torch.backends.cudnn.flags(enabled=False), recorder:
-        scores = logits(model(inputs))
-    if not scores.requires_grad:
-        return scores, {}
-    gradients = torch.autograd.grad(scores.sum(), list(parameters.values()), allow_unused=True)
-    reached = [name for name, gradient in zip(parameters, gradients) if gradient is not None]
-    last_use = {name: at for at, name in enumerate(recorder.order)}
-    reached.sort(key=lambda name: last_use.get(name, -1))
-    return scores.detach(), {name: tuple(parameters[name].shape) for name in reached}
-
-
-def _last_layer(trained: Shapes) -> list[str]:
-    last = ([name for name, shape in trained.items() if len(shape) > 1] or list(trained))[-1]
-    return [last.partition(".parametrizations.")[0].rpartition(".")[0] or last]
-
-
-def _with_sharers(model: nn.Module, head: Sequence[str]) -> tuple[str, ...]:
-    """A tensor that the head shares with another module is private there too."""
-    stored = model.state_dict(keep_vars=True)
-    named = {name for name in stored if any(within(name, module) for module in head)}
-    private = {id(stored[name]) for name in named}
-    sharers = [name for name in stored if name not in named and id(stored[name]) in private]
-    return tuple(dict.fromkeys([*head, *sharers]))
+    types = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
+    if types - {torch.float32, torch.bfloat16}:
+        yield "Some parameters are not float32 or bfloat16. Call model.float()."
 
 
 def set_part(model: nn.Module, layout: Layout, part: str) -> list[nn.Parameter]:

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedseal.models.calls import Inputs, call, field_of, placer, tensors_in
+
 Weights = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
 
 
 def tensors_of(model: nn.Module) -> Weights:
@@ -45,17 +48,18 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def logits(output: Any) -> Tensor:
-    """Class scores, also from models that return them with auxiliary outputs."""
-    if isinstance(output, Mapping):
-        return output["logits"]
-    return output[0] if isinstance(output, tuple | list) else output
+    """A model's main output: what it calls `logits`, or else its first tensor."""
+    named = None if isinstance(output, Tensor) else field_of(output, "logits")
+    for tensor in tensors_in(output if named is None else named):
+        return tensor
+    raise TypeError(f"the model's output, a {type(output).__name__}, holds no tensor")
 
 
 @torch.no_grad()
-def predict(model: nn.Module, batches: Iterable[Tensor]) -> Tensor:
+def predict(model: nn.Module, batches: Iterable[Inputs]) -> Tensor:
     """Class scores in evaluation mode, on the model's device."""
-    device = device_of(model.eval())
-    return torch.cat([logits(model(batch.to(device))).float() for batch in batches])
+    place = placer(model.eval())
+    return torch.cat([logits(call(model, place(batch))).float() for batch in batches])
 
 
 def is_finite(weights: Mapping[str, Tensor]) -> bool:

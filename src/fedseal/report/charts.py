@@ -28,15 +28,16 @@ def _as_rates(axes: Axes) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1, symbol="%"))
 
 
-def curves(axes: Axes, lines: Mapping[str, tuple[RunView, str]]) -> None:
+def curves(axes: Axes, lines: Mapping[str, tuple[RunView, str]], are_rates: bool = True) -> None:
     """Each line is a run and the name of one of its metrics."""
     for label, (run, metric) in lines.items():
         points = [(m["round"], m[metric]) for m in run.metrics if m.get(metric) is not None]
         if points:
             axes.plot(*zip(*points), label=label, marker="." if len(points) < 20 else "")
     _by_round(axes, "")
-    _as_rates(axes)
-    axes.set_ylim(0, 1.03)
+    if are_rates:
+        _as_rates(axes)
+        axes.set_ylim(0, 1.03)
     axes.legend()
 
 

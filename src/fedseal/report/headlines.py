@@ -30,7 +30,12 @@ def _clients(ids: list[int]) -> str:
 
 def headlines(summary: Summary) -> Iterator[Headline]:
     accuracy = percent(summary["accuracy"])
-    if summary["head"]:
+    for name in ("loss", "metric"):
+        if summary.get(name) is not None:
+            yield Headline(name.capitalize(), f"{summary[name]:.4g} on the test set.")
+    if summary["accuracy"] is None:
+        pass
+    elif summary["head"]:
         whole = percent(summary["accuracy_global"])
         yield Headline(
             "Accuracy", f"{accuracy} on clients' own label mixes, {whole} on all classes."

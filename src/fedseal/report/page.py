@@ -17,6 +17,8 @@ _COLUMNS: dict[str, tuple[str, Any]] = {
     "verified": ("Verifies", lambda yes: "yes" if yes else "no"),
     "p_value": ("p", "{:.0e}".format),
     "accuracy": ("Accuracy", percent),
+    "loss": ("Loss", "{:.4g}".format),
+    "metric": ("Metric", "{:.4g}".format),
     "match_rate": ("Match", percent),
     "slice_match_rate": ("Slice", percent),
     "asr": ("Attack success", percent),

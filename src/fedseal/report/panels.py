@@ -24,8 +24,14 @@ def panels_of(run: RunView) -> Iterator[Panel]:
     lines = {label: (run, metric) for metric, label in CURVES.items()}
     caption = "Estimated on a few hundred test examples."
     caption += " Relearning comes after the last round." * (summary["scheme"] == "sanitizer")
-    yield Panel("By round", caption, partial(charts.curves, lines=lines))
-    yield Panel("Label mix", "What each client holds.", partial(charts.label_mix, run=run))
+    if any(line.get(metric) is not None for line in run.metrics for metric in CURVES):
+        yield Panel("By round", caption, partial(charts.curves, lines=lines))
+    for name in ("loss", "metric"):
+        if any(line.get(name) is not None for line in run.metrics):
+            draw = partial(charts.curves, lines={name: (run, name)}, are_rates=False)
+            yield Panel(f"{name.capitalize()} by round", caption, draw)
+    if summary["clients"][0]["labels"]:
+        yield Panel("Label mix", "What each client holds.", partial(charts.label_mix, run=run))
     if "keys_against_models" in summary:
         caption = "A key should light up its own model alone. Chance is 0.5."
         yield Panel("Keys against models", caption, partial(charts.keys_against_models, run=run))

@@ -1,0 +1,193 @@
+"""Examples from a user's map-style data sets. Only their class labels are kept in memory."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from fedseal.data.examples import Corpus, Examples, as_input
+from fedseal.data.labels import class_labels, number_classes
+from fedseal.data.rows import Collate, RaggedRows, as_given, collated
+from fedseal.errors import FedsealError, first_line
+from fedseal.randomness import seeded
+
+_ROWS_AT_ONCE = 64
+_OWN_LOSS = "For targets that are not classes, pass your own loss."
+
+
+class _Reader:
+    """Fetches batches from one data set, and names it in errors."""
+
+    def __init__(
+        self, dataset: Any, what: str, collate_fn: Collate | None, any_targets: bool
+    ) -> None:
+        self._dataset, self._what = dataset, what
+        self._collate_fn, self._any_targets = collate_fn, any_targets
+        with self._explained():
+            self.size = len(dataset)
+        if not self.size:
+            raise FedsealError(f"{what} is empty.")
+        self._rows = torch.arange(self.size)
+        while type(dataset) is Subset:
+            self._rows, dataset = torch.as_tensor(dataset.indices)[self._rows], dataset.dataset
+        is_table = type(dataset) is TensorDataset and len(dataset.tensors) == 2 and not collate_fn
+        self._table = dataset.tensors if is_table else None
+        # Any other class, and a collate_fn, may draw random numbers or be unsafe in threads.
+        self.in_memory = not collate_fn and type(dataset) in (TensorDataset, list, tuple)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except RaggedRows:
+            raise FedsealError(
+                f"{self._what} gives rows of several shapes. Resize or pad them, or pass a "
+                "collate_fn that does."
+            ) from None
+        except (TypeError, ValueError, LookupError, RuntimeError) as error:
+            raise FedsealError(
+                f"{self._what} must have a length and give (input, target) pairs or dicts by "
+                f"index ({first_line(error)}). For PIL images add torchvision's ToTensor()."
+            ) from error
+
+    def pairs(self, positions: Tensor) -> tuple[Any, Any]:
+        if self._table:
+            inputs, targets = (column[self._rows[positions]] for column in self._table)
+            return as_input(inputs), as_given(targets)
+        with self._explained():
+            rows = [self._dataset[at] for at in positions.tolist()]
+            return collated(rows, self._collate_fn, strict=self._any_targets)
+
+    def labels(self) -> np.ndarray | None:
+        """Checks every row. None where the targets are not one class for each row."""
+        found: list[list[Any] | None] = []
+        with seeded(0, "labels"):
+            for positions in torch.arange(self.size).split(_ROWS_AT_ONCE):
+                inputs, targets = self.pairs(positions)
+                self._require_numbers(inputs, positions)
+                found.append(self._labels_in(targets, len(positions)))
+        if any(part is None for part in found):
+            return None
+        try:
+            return class_labels([label for part in found for label in part or ()], "Its")
+        except FedsealError as error:
+            raise FedsealError(f"{self._what} cannot be read. {error} {_OWN_LOSS}") from None
+
+    def _require_numbers(self, inputs: Any, positions: Tensor) -> None:
+        is_single = isinstance(inputs, Tensor)  # among several, a mask may hold minus infinity
+        for tensor in tree_leaves(inputs):
+            if isinstance(tensor, Tensor) and tensor.is_floating_point():
+                broken = ~tensor.isfinite() if is_single else tensor.isnan()
+                if broken.any():
+                    row = positions[min(int(broken.nonzero()[0, 0]), len(positions) - 1)]
+                    raise FedsealError(
+                        f"{self._what} has a NaN or infinite input in row {row}. "
+                        "Fill in or drop such values."
+                    )
+
+    def _labels_in(self, targets: Any, count: int) -> list[Any] | None:
+        if isinstance(targets, list | tuple) and all(isinstance(t, str | bytes) for t in targets):
+            return list(targets)
+        is_tensor = isinstance(targets, Tensor)
+        if self._any_targets:
+            if is_tensor and targets.isnan().all():
+                raise FedsealError(f"{self._what} has targets that are all NaN.")
+            is_class = is_tensor and targets.dtype == torch.long and targets.shape == (count,)
+            return targets.tolist() if is_class else None
+        if not is_tensor or targets.shape[:1] != (count,):
+            raise FedsealError(f"{self._what} does not give one label for each row. {_OWN_LOSS}")
+        return list(targets.tolist())
+
+
+def _examples(pairs: Any, size: int, labels: Tensor | None, in_memory: bool) -> Examples:
+    def fetch(positions: Tensor) -> Any:
+        return pairs(positions)[0]
+
+    if labels is None:
+        return Examples(torch.zeros(size, dtype=torch.long), fetch, in_memory, pairs)
+    return Examples(labels, fetch, in_memory)
+
+
+def from_dataset(
+    dataset: Any,
+    what: str = "The data set",
+    *,
+    collate_fn: Collate | None = None,
+    any_targets: bool = False,
+) -> Examples:
+    """One party's data, with its class numbers as they are.
+
+    With `any_targets`, which is for a user's or a model's own loss, they need not be classes.
+    """
+    reader = _Reader(dataset, what, collate_fn, any_targets)
+    labels = reader.labels()
+    if labels is not None and labels.dtype.kind == "U":
+        raise FedsealError(
+            f"{what} has text labels, which parties that hold different classes would number "
+            "differently. Give class numbers that all of them agree on."
+        )
+    numbers = None if labels is None else torch.from_numpy(labels)
+    return _examples(reader.pairs, reader.size, numbers, reader.in_memory)
+
+
+def probe_of(dataset: Any, collate_fn: Collate | None = None) -> Any:
+    """A batch of a data set's first input, without a pass over its labels."""
+    with seeded(0, "probe"):
+        return _Reader(dataset, "The data set", collate_fn, False).pairs(torch.tensor([0, 0]))[0]
+
+
+def from_datasets(
+    datasets: Sequence[Any],
+    test: Any,
+    *,
+    collate_fn: Collate | None = None,
+    any_targets: bool = False,
+    keep_unseen: bool = False,
+) -> Corpus:
+    """A data set for each client, and one to test on. Their classes are numbered together.
+
+    With `any_targets`, only text labels are numbered, and all other targets stay as they are.
+    """
+    titles = [*(f"Client {at}'s data set" for at in range(len(datasets))), "The test set"]
+    readers = [
+        _Reader(data, title, collate_fn, any_targets)
+        for data, title in zip([*datasets, test], titles)
+    ]
+    names, labels = _numbered([reader.labels() for reader in readers], any_targets, keep_unseen)
+    *clients, tested = readers
+    sizes = [reader.size for reader in clients]
+    starts = torch.tensor([0, *accumulate(sizes)])
+    together = _Reader(ConcatDataset(datasets), "The clients' data", collate_fn, any_targets)
+
+    def pairs(positions: Tensor) -> tuple[Any, Any]:
+        owner, *others = (torch.bucketize(positions, starts, right=True) - 1).unique().tolist()
+        if others:
+            return together.pairs(positions)
+        return clients[owner].pairs(positions - starts[owner])
+
+    in_memory = all(reader.in_memory for reader in clients)
+    train = _examples(pairs, sum(sizes), torch.cat(labels[:-1]) if labels else None, in_memory)
+    held_out = _examples(
+        tested.pairs, tested.size, labels[-1] if labels else None, tested.in_memory
+    )
+    return Corpus(train, held_out, names, list(torch.arange(len(train)).split(sizes)))
+
+
+def _numbered(
+    found: list[np.ndarray | None], any_targets: bool, keep_unseen: bool
+) -> tuple[list[str], list[Tensor]]:
+    labels = [part for part in found if part is not None]
+    is_text = [part.dtype.kind == "U" for part in labels]
+    if any(is_text) and sum(is_text) < len(found):
+        raise FedsealError("Some data sets have text labels and others numbers. Use one kind.")
+    if len(labels) < len(found):
+        return [], []
+    if any_targets and not any(is_text):
+        return [], list(map(torch.from_numpy, labels))
+    return number_classes(labels, keep_unseen)
