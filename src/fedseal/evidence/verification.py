@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import nn
 
 from fedseal.errors import CannotCheck, FedsealError
+from fedseal.evidence.dating import AGE_UNPROVEN, Registration, position_of
 from fedseal.evidence.examination import Examination
 from fedseal.evidence.keys import Key, load_key
 from fedseal.evidence.proofs import Evidence
@@ -18,10 +19,6 @@ from fedseal.evidence.suspects import Source, open_suspect
 from fedseal.evidence.verdict import Verdict
 
 File = str | os.PathLike[str]
-_AGE_UNPROVEN = (
-    "The key's age is unproven: only a registry with a digest that was published earlier, or with "
-    "a timestamp, shows that the key is older than the suspect."
-)
 _RESEARCH = "This is a research key, derived from a seed. Anyone can make it, so it proves nothing."
 _ALIGNED = (
     "Units were matched to the reference first. Whoever shapes a reference can make a related "
@@ -61,25 +58,13 @@ def verify(
     """
     with never_a_verdict():
         own = load_key(key)
-        record = _registry(registry, digest)
+        record = None if registry is None else load_registry(registry)
+        published = None if digest is None else position_of(digest, record)
         verdict = examine(examine_suspect(suspect, reference, model, timeout, base), own)
-    committed = None if record is None else record.commitment_to(own) is not None
-    upheld = verdict.verified and committed is not False
-    remarks = (
-        [f"The key is committed in the registry with digest {record.digest}."]
-        if record and committed
-        else []
-    )
-    return replace(
-        verdict,
-        verified=upheld,
-        conclusive=upheld and verdict.conclusive,
-        key_digest=own.digest().hex(),
-        committed=committed,
-        registry_digest=record.digest if record else None,
-        remarks=(*verdict.remarks, *remarks),
-        notes=verdict.notes if digest else (_AGE_UNPROVEN, *verdict.notes),
-    )
+    if record:
+        verdict = Registration(record, record.standing_of(own), published).applied_to(verdict)
+    notes = (AGE_UNPROVEN, *verdict.notes) if published is None else verdict.notes
+    return replace(verdict, key_digest=own.digest().hex(), notes=notes)
 
 
 def examine(examination: Examination, key: Evidence) -> Verdict:
@@ -111,13 +96,6 @@ def examine(examination: Examination, key: Evidence) -> Verdict:
         notes=tuple(note for note, applies in notes.items() if applies),
         **found,
     )
-
-
-def _registry(source: File | Registry | None, digest: str | None) -> Registry | None:
-    registry = None if source is None else load_registry(source)
-    if digest is not None and (not registry or registry.digest != "".join(digest.lower().split())):
-        raise CannotCheck("No registry with that digest was given. Use the one that was published.")
-    return registry
 
 
 def examine_suspect(

@@ -173,7 +173,7 @@ class _Run:
         if parties.server_key is None:
             return None
         registry = Registry.gather(parties.server_key, map(Commitment.to, parties.keys))
-        registry.store_with([parties.server_key, *parties.keys], directory.path)
+        registry = registry.store_with([parties.server_key, *parties.keys], directory.path)
         log.info("Publish this registry digest now, to date the keys: %s", registry.digest)
         return registry
 

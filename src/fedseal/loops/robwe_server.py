@@ -73,7 +73,7 @@ class RobWEServer:
     def register(self, commitments: Iterable[bytes]) -> str:
         """Write registry.json from the clients' commitments, and return the digest to publish."""
         registry = Registry.gather(self._key, map(Commitment.from_bytes, commitments))
-        registry.save(self._folder / "registry.json")
+        registry = registry.save(self._folder / "registry.json")
         self._is_registered = True
         return registry.digest
 

@@ -68,7 +68,7 @@ class Sanitizer:
         )
         server_key, keys = make_keys(secrets, clients, server_model.shape, layout.classes, own)
         registry = Registry.gather(server_key, map(Commitment.to, keys))
-        registry.store_with([server_key, *keys], self._folder)
+        registry = registry.store_with([server_key, *keys], self._folder)
         self.digest = registry.digest
         """The registry's, to publish before training."""
         self._pipeline = SanitizerPipeline(model, server_model, server_key, keys, own)

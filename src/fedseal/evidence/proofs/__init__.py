@@ -26,7 +26,8 @@ class Evidence(Record):
 
     format: Literal["fedseal-key"] = "fedseal-key"
     version: Literal[1] = 1
-    scheme: str = Field(pattern=r"^[a-z0-9-]{1,40}$")
+    scheme: str = Field(pattern=r"^[^\p{C}\p{Zl}\p{Zp}]{1,100}$")
+    """Any printable name, since others may add schemes."""
     client: int | None = Field(default=None, ge=0, lt=MAX_CLIENTS)
     """Absent in the server's key."""
     research: bool = False
