@@ -4,26 +4,42 @@ from typing import Annotated
 import typer
 
 from fedseal.cli.console import AsJson, err, out, print_json
-from fedseal.cli.verify import Model, Reference, SuspectArgument, Timeout
+from fedseal.cli.verify import Base, Model, Reference, SuspectArgument, Timeout
 
 
 def trace(
     suspect: SuspectArgument,
-    keys: Annotated[Path, typer.Option(metavar="DIR", help="A folder of clients' keys.")],
-    reference: Reference = None,
+    keys: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder of fingerprints, or of clients' keys.")
+    ],
+    base: Base = None,
     model: Model = None,
+    registry: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The record of committed keys.")
+    ] = None,
+    reference: Reference = None,
+    figure: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="Draw every recipient's score.")
+    ] = None,
     timeout: Timeout = 30,
     as_json: AsJson = False,
 ) -> None:
-    """Name whose model leaked, among many keys."""
+    """Name whose copy of a model leaked."""
+    from fedseal.errors import FedsealError
     from fedseal.fingerprints import tracing
 
-    found = tracing.trace(suspect, keys, reference=reference, model=model, timeout=timeout)
+    if figure and figure.suffix.lower() != ".png":
+        raise FedsealError(f"The figure is a PNG image, so end {figure} in .png.")
+    found = tracing.trace(
+        suspect, keys, base, model, registry=registry, reference=reference, timeout=timeout
+    )
     for cause in found.unchecked:
         err.print(f"Not checked: {cause}")
     if as_json:
-        return print_json(found.to_dict())
-    out.print(f"The suspect carries {len(found.clients) or 'none'} of {found.keys_tried} keys.")
-    for client, p_value in zip(found.clients, found.p_values):
-        out.print(f"  client {client}: p = {p_value:.2g}, corrected for the number of keys")
-    return None
+        print_json(found.to_dict())
+    else:
+        out.print(str(found))
+    if figure:
+        from fedseal.report.scores import write_scores
+
+        write_scores({"Scores": found}, figure)

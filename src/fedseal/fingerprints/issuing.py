@@ -1,28 +1,18 @@
 """`Fingerprinter`: a copy of its own for each recipient, on record before it leaves."""
 
-import logging
 import math
 import os
-import secrets
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 from torch import Tensor, nn
 
 from fedseal.errors import FedsealError, nearest
-from fedseal.evidence.keys import public_key
-from fedseal.fingerprints.folder import (
-    RECORD_FILE,
-    SECRET_FILE,
-    IssuedModel,
-    KeeperFolder,
-    read_secret,
-)
+from fedseal.fingerprints.calibration import highest_strength
+from fedseal.fingerprints.folder import IssuedModel
 from fedseal.fingerprints.marking import (
     Marking,
     model_hash,
@@ -31,12 +21,9 @@ from fedseal.fingerprints.marking import (
     tensor_hashes,
 )
 from fedseal.fingerprints.offsets import NoiseStream, with_offset
-from fedseal.fingerprints.record import Entry, line_of
-from fedseal.marks.expansion import SECRET_BYTES
+from fedseal.fingerprints.writing import WritableFolder
 from fedseal.models.weights import Weights
-from fedseal.storage import FORMAT_VERSION, tensors_to_bytes, write_atomically, write_document
 
-log = logging.getLogger("fedseal")
 MAX_NAME_LENGTH = 200
 
 
@@ -48,6 +35,7 @@ class _Hashed:
     hashes: dict[str, str]
     sha256: str
     marking: Marking | None = None
+    strength: float | None = None
 
 
 class Fingerprinter:
@@ -75,11 +63,8 @@ class Fingerprinter:
         self.folder = Path(folder)
         self._frozen = (frozen,) if isinstance(frozen, str) else tuple(frozen)
         self._last: _Hashed | None = None
-        self._lock = FileLock(self.folder / ".lock")
-        with self._locked():
-            _create(self.folder, secret)
-            self._kept = KeeperFolder(self.folder)
-        self._change_settings(strength=strength, budget_mb=budget_mb)
+        self._kept = WritableFolder(self.folder, secret)
+        self._kept.change_settings(strength=strength, budget_mb=budget_mb)
 
     @property
     def public_key(self) -> bytes:
@@ -89,12 +74,12 @@ class Fingerprinter:
     def issue(self, weights: Mapping[str, Tensor], to: str, round: int | None = None) -> Weights:
         """The recipient's own copy. `round` is by default the model's place in the record."""
         recipient = recipient_name(to)
-        with self._locked():
+        with self._kept.locked():
             model = self._stored(weights)
             if recipient not in model.recipients:
                 place = list(self._kept.models).index(model.marking.id) + 1
                 number = place if round is None else int(round)
-                self._record(event="issued", model=model.marking.id, to=recipient, round=number)
+                self._kept.add(event="issued", model=model.marking.id, to=recipient, round=number)
         marked = marked_tensors(weights, model.marking, self._kept.secret_of(recipient))
         return {n: marked[n] if n in marked else t.detach().clone() for n, t in weights.items()}
 
@@ -135,39 +120,36 @@ class Fingerprinter:
             raise FedsealError(f"The upload has none of the tensors sent, such as {min(copies)}.")
         return restored
 
+    def calibrate(
+        self, weights: Mapping[str, Tensor], metric: Callable[[Weights], float], loss: float
+    ) -> float:
+        """Sets, and returns, the highest strength at which copies lose at most `loss` of a metric.
+
+        `metric` scores a set of weights, and higher is better. It is called up to 19 times.
+        """
+        hashed, frozen = self._hashed(weights), self._frozen_in(weights)
+
+        def trial_copy(strength: float, trial: int) -> Weights:
+            marking = plan_marking(hashed.weights, hashed.hashes, strength, frozen)
+            return dict(weights) | marked_tensors(weights, marking, bytes([trial]))
+
+        # The metric may load each copy into the very tensors that were given.
+        given, weights = weights, {name: t.detach().clone() for name, t in weights.items()}
+        try:
+            strength = highest_strength(
+                lambda s, trial: metric(trial_copy(s, trial)), metric(weights), loss
+            )
+        finally:
+            with torch.no_grad():
+                for name, tensor in given.items():
+                    tensor.copy_(weights[name])
+        self._kept.change_settings(strength=strength)
+        return strength
+
     def remember(self, weights: Mapping[str, Tensor]) -> None:
         """Store a model that uploads went into, if others may see it without its being issued."""
-        with self._locked():
+        with self._kept.locked():
             self._stored(weights)
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self._lock.acquire()
-        except OSError as error:
-            raise FedsealError(f"Cannot write in {self.folder}: {error.strerror}.") from None
-        try:
-            if hasattr(self, "_kept"):
-                self._kept.refresh()
-            yield
-        finally:
-            self._lock.release()
-
-    def _record(self, **entry: object) -> None:
-        self._kept.record.append(entry)
-        self._kept.refresh()
-
-    def _change_settings(self, **given: float | None) -> None:
-        with self._locked():
-            changed: Entry = {
-                name: value
-                for name, value in given.items()
-                if value is not None and value != self._kept.settings.get(name)
-            }
-            if changed:
-                self._record(event="settings", settings=changed)
-                self._last = None
 
     def _hashed(self, weights: Mapping[str, Tensor]) -> _Hashed:
         _require_tensors(weights)
@@ -186,47 +168,22 @@ class Fingerprinter:
 
     def _stored(self, weights: Mapping[str, Tensor]) -> IssuedModel:
         hashed, kept = self._hashed(weights), self._kept
-        if hashed.marking is None:
-            strength, frozen = kept.settings.get("strength"), self._frozen_in(weights)
+        strength = kept.settings.get("strength")
+        if hashed.marking is None or hashed.strength != strength:
+            frozen, hashed.strength = self._frozen_in(weights), strength
             hashed.marking = plan_marking(hashed.weights, hashed.hashes, strength, frozen)
-        marking, path = hashed.marking, kept.model_path(hashed.sha256)
-        on_record = marking.id in kept.models and kept.models[marking.id].stored
-        if not (on_record and path.exists()):
-            content = tensors_to_bytes(hashed.weights, {})
-            if len(content) > kept.settings.get("budget_mb", math.inf) * 1e6:
-                raise FedsealError(
-                    f"The model takes {len(content) / 1e6:.3g} MB, and the disk budget is "
-                    f"{kept.settings['budget_mb']:g} MB. Raise it: tracing needs the model."
-                )
-            write_atomically(path, content, secret=True)
-        if not on_record:
-            scales, ties = marking.scales, marking.ties
-            self._record(event="stored", sha256=marking.sha256, scales=scales, ties=ties)
-            self._keep_within_budget(path)
-        return kept.models[marking.id]
-
-    def _keep_within_budget(self, newest: Path) -> None:
-        """The oldest go first, because testing a round safely needs the models that followed it."""
-        budget = self._kept.settings.get("budget_mb", math.inf) * 1e6
-        paths = dict.fromkeys(m.path for m in self._kept.models.values() if m.path.exists())
-        used = sum(path.stat().st_size for path in paths)
-        for path in paths:
-            if used > budget and path != newest:
-                used -= path.stat().st_size
-                self._record(event="dropped", sha256=path.stem)
-                path.unlink()
-                log.info("The disk budget dropped the oldest model: its copies cannot be traced.")
+        return kept.store(hashed.weights, hashed.marking)
 
     def _sent_to(self, sender: str, sent: Mapping[str, Tensor]) -> IssuedModel:
-        with self._locked():
+        with self._kept.locked():
             hashed = self._hashed(sent)
         models = [m for m in self._kept.models.values() if m.marking.sha256 == hashed.sha256]
         own = [model for model in models if sender in model.recipients]
         if own:
             model = next((model for model in own if model.marking == hashed.marking), own[-1])
             if not model.uploaded:
-                with self._locked():
-                    self._record(event="uploaded", model=model.marking.id)
+                with self._kept.locked():
+                    self._kept.add(event="uploaded", model=model.marking.id)
             return model
         if sender not in (known := self._kept.recipients):
             raise FedsealError(
@@ -260,20 +217,6 @@ def recipient_name(given: str) -> str:
             f"A recipient's name is one line of 1 to {MAX_NAME_LENGTH} printable characters."
         )
     return name
-
-
-def _create(folder: Path, secret: bytes | None) -> None:
-    if (folder / RECORD_FILE).exists():
-        return
-    if not (folder / SECRET_FILE).exists():
-        new = secret or secrets.token_bytes(SECRET_BYTES)
-        content = {"format": "fedseal-keeper", "version": FORMAT_VERSION, "secret": new.hex()}
-        write_document(folder / SECRET_FILE, content, secret=True)
-    elif (folder / "models").exists():
-        return  # the record has gone missing, and reading the folder says so
-    chosen = read_secret(folder)
-    first = {"event": "created", "version": FORMAT_VERSION, "keeper": public_key(chosen).hex()}
-    write_atomically(folder / RECORD_FILE, line_of(first | {"repeatable": secret is not None}))
 
 
 def _require_tensors(weights: Mapping[str, Tensor]) -> None:

@@ -1,67 +1,52 @@
 """`trace`: whose copy a suspect was made from."""
 
 import os
-from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from fedseal.errors import CannotCheck, FedsealError
-from fedseal.evidence.keys import load_key
-from fedseal.evidence.statistics import THRESHOLD, corrected
-from fedseal.evidence.suspects import Source
+from fedseal.errors import CannotCheck
+from fedseal.evidence.registry import Registry, load_registry
+from fedseal.evidence.suspects import Source, open_suspect
 from fedseal.evidence.verification import examine_suspect, never_a_verdict
+from fedseal.fingerprints.by_keys import trace_keys
+from fedseal.fingerprints.by_weights import trace_weights
+from fedseal.fingerprints.folder import KeeperFolder, find_keeper
+from fedseal.fingerprints.result import Trace
 
 File = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
-class Trace:
-    clients: tuple[int, ...]
-    """Those whose keys verify, after correcting for the number of keys."""
-    p_values: tuple[float, ...]
-    keys_tried: int
-    unchecked: tuple[str, ...]
-    """For each key that gave no answer, the cause."""
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-
 def trace(
     suspect: Source,
-    keys: File,
-    *,
-    reference: Source | None = None,
+    keys: File | None = None,
+    base: Source | None = None,
     model: str | nn.Module | None = None,
+    examples: Any = None,
+    queries: int | None = None,
+    *,
+    folder: File | None = None,
+    registry: File | Registry | None = None,
+    reference: Source | None = None,
     timeout: float = 30,
 ) -> Trace:
-    """Which of the clients' keys in a folder the suspect carries."""
-    folder = Path(keys, "keys") if Path(keys, "keys").is_dir() else Path(keys)
-    files = [f for f in sorted(folder.glob("[!.]*")) if f.suffix.lower() == ".key"]
+    """Names the recipients whose copies a suspect was made from, or raises `CannotCheck`.
+
+    `keys`, or by another name `folder`, is a `Fingerprinter`'s folder or a run that has one. `base`
+    is the public model that training began from, which is needed where an adapter was merged into
+    it. A folder without fingerprints is searched for clients' keys, and `reference` then undoes
+    disguises.
+    """
+    keys = keys or folder
+    if keys is None:
+        raise CannotCheck("Give the folder that holds the fingerprints or the keys.")
     with never_a_verdict():
-        examination = examine_suspect(suspect, reference, model, timeout)
-    chances: dict[bytes, tuple[int, float]] = {}
-    unchecked = []
-    for file in files:
-        try:
-            key = load_key(file)
-        except FedsealError as error:
-            unchecked.append(str(error))
-            continue
-        try:
-            if key.client is not None:
-                chances[key.digest()] = key.client, examination.decisive(key)["p_value"]
-        except FedsealError as error:
-            if key.challenge:  # a failing endpoint must not be asked again for every key
-                raise CannotCheck(str(error)) from None
-            unchecked.append(f"{file.name}: {error}")
-    each = sorted((client, corrected(p, len(chances))) for client, p in chances.values())
-    named = [(client, p_value) for client, p_value in each if p_value <= THRESHOLD]
-    if unchecked and not named:
-        raise CannotCheck(f"{len(unchecked)} of {len(files)} keys gave no answer. {unchecked[0]}")
-    if not chances:
-        raise CannotCheck(f"{folder} is no folder with clients' .key files in it.")
-    clients, p_values = zip(*named) if named else ((), ())
-    return Trace(clients, p_values, len(chances), tuple(unchecked))
+        registered = None if registry is None else load_registry(registry)
+        keeper = find_keeper(keys)
+        if keeper is None:
+            examination = examine_suspect(suspect, reference, model, timeout, base)
+            return trace_keys(examination, keys, registered)
+        kept = KeeperFolder(keeper)
+        if registered and kept.public_key not in registered.members.keepers:
+            raise CannotCheck(f"The registry does not commit to the fingerprints in {keeper}.")
+        return trace_weights(open_suspect(suspect, timeout, base), kept)

@@ -1,0 +1,52 @@
+"""Tracing without fingerprints: which of the clients' own keys a suspect carries."""
+
+import os
+from pathlib import Path
+
+from fedseal.errors import CannotCheck, FedsealError
+from fedseal.evidence.examination import Examination
+from fedseal.evidence.keys import load_key
+from fedseal.evidence.registry import Registry
+from fedseal.evidence.statistics import THRESHOLD, corrected, doubt
+from fedseal.fingerprints.result import Trace
+
+
+def trace_keys(
+    examination: Examination, keys: str | os.PathLike[str], registry: Registry | None
+) -> Trace:
+    folder = Path(keys, "keys") if Path(keys, "keys").is_dir() else Path(keys)
+    files = [f for f in sorted(folder.glob("[!.]*")) if f.suffix.lower() == ".key"]
+    chances: dict[bytes, tuple[int, float, bool]] = {}
+    unchecked = []
+    for file in files:
+        try:
+            key = load_key(file)
+        except FedsealError as error:
+            unchecked.append(str(error))
+            continue
+        try:
+            if key.client is not None and (not registry or registry.commitment_to(key)):
+                found = examination.decisive(key)
+                p_value = 1.0 if found.get("shown_by_base") else found["p_value"]
+                sure = not key.research and not doubt(
+                    p_value * len(files), found["unfitted_p_value"]
+                )
+                chances[key.digest()] = key.client, p_value, sure
+            elif key.client is not None:
+                unchecked.append(f"{file.name}: it is not in the registry.")
+        except FedsealError as error:
+            if key.challenge:  # a failing endpoint must not be asked again for every key
+                raise CannotCheck(str(error)) from None
+            unchecked.append(f"{file.name}: {error}")
+    each = sorted(
+        (client, corrected(p, len(chances)), sure) for client, p, sure in chances.values()
+    )
+    named = [entry for entry in each if entry[1] <= THRESHOLD]
+    if unchecked and not named:
+        raise CannotCheck(f"{len(unchecked)} of {len(files)} keys gave no answer. {unchecked[0]}")
+    if not chances:
+        raise CannotCheck(f"{folder} is no folder with fingerprints or clients' .key files in it.")
+    clients, p_values, sure = zip(*named) if named else ((), (), ())
+    names = tuple(f"client-{client}" for client in clients)
+    conclusive = bool(named) and all(sure)
+    return Trace(clients, p_values, len(chances), tuple(unchecked), names, conclusive)
