@@ -101,3 +101,20 @@ def test_a_few_clients_may_hold_part_of_the_classes(caplog):
     names, numbered = number_classes([[0, 1], [3], [0, 1, 2, 3]])
     assert names == ["0", "1", "2", "3"] and numbered[1].tolist() == [3]
     assert "training lacks: '2'" in caplog.text
+
+
+@pytest.mark.parametrize("other", ["Red fox 1", "red_fox-1", "red fox 01"])
+def test_clients_that_spell_a_class_differently_are_refused(other):
+    parts = [["red fox 1", "dog"], [other, "dog"], ["dog", "red fox 1"]]
+    with pytest.raises(FedsealError, match=f"spell a class differently.*{other}"):
+        number_classes(parts)
+    assert len(number_classes(parts, keep_unseen=True)[0]) == 3
+
+
+def test_names_that_only_look_alike_stay_apart():
+    assert len(number_classes([["A"], ["a"], ["A", "a"]])[0]) == 2
+    assert len(number_classes([["B+", "-1", "10"], ["B-", "1", "100"], ["1"]])[0]) == 6
+
+
+def test_a_stray_space_changes_neither_the_name_nor_the_order():
+    assert number_classes([["cat", "dog", " dog"], ["dog"]])[0] == ["cat", "dog"]

@@ -1,31 +1,21 @@
 import gzip
 import hashlib
 import pickle
+import tracemalloc
 import unicodedata
+import zipfile
 from http.server import SimpleHTTPRequestHandler
 
 import numpy as np
 import pytest
 import torch
+from data_support import IMAGES, LABELS, load, npz
 from PIL import Image
 from support import run, sample, serving
 from torchvision import datasets
 
 from fedseal import FedsealError
 from fedseal.data import folders, sources
-from fedseal.data.arrays import Reading
-
-IMAGES = (sample()[0][:60, 0] * 255).round().byte().numpy()
-LABELS = sample()[1][:60].numpy()
-
-
-def load(path, **options):
-    return sources.load(str(path), Reading(), **options)
-
-
-def npz(folder, images=IMAGES, labels=LABELS):
-    np.savez(folder / "own.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
-    return folder / "own.npz"
 
 
 def assert_is_the_sample(corpus):
@@ -89,7 +79,6 @@ def test_colour_is_the_same_channels_first_or_last(tmp_path):
         (IMAGES, np.ones((60, 3)), "one-hot"),
         (IMAGES * np.nan, LABELS, "NaN"),
         (IMAGES - 128.0, LABELS, "data.mean"),
-        (IMAGES, LABELS.astype(object), "not a readable"),
     ],
 )
 def test_bad_arrays_are_refused_by_cause(tmp_path, images, labels, message):
@@ -104,6 +93,68 @@ def test_idx_files(tmp_path, suffix):
     file.write_bytes(file.read_bytes()[:500])
     with pytest.raises(FedsealError, match="truncated"):
         load(tmp_path)
+
+
+def test_idx_files_of_two_data_sets_are_not_chosen_between(tmp_path):
+    for prefix in ("emnist-digits-", "emnist-letters-"):
+        for file in list(write_idx(tmp_path).glob("t*")):
+            file.rename(file.with_name(prefix + file.name))
+    with pytest.raises(FedsealError, match="several data sets: emnist-digits"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("own.npz", "not a readable .npz"),
+        ("train-images-idx3-ubyte", "not IDX"),
+        ("train-images-idx3-ubyte.gz", "not IDX"),
+        ("train.bin", "limit of 2 GB"),
+        ("data_batch_1", "limit of 2 GB"),
+        ("a/0.png", "Cannot read the image"),
+        ("val/val_annotations.txt", "too large"),
+    ],
+)
+def test_a_huge_wrong_file_is_refused_without_being_read(tmp_path, name, message):
+    if "idx" in name:
+        write_idx(tmp_path, "")
+    for folder in ("train", "val") if "val" in name else ("",):
+        write_images(tmp_path / folder, ["a", "images"], 12)
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(8 << 30)  # takes no room on the disk
+    tracemalloc.start()
+    try:
+        with pytest.raises(FedsealError, match=message):
+            load(tmp_path / name if name == "own.npz" else tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_archive_is_refused_by_its_names_and_headers(tmp_path):
+    with zipfile.ZipFile(tmp_path / "photos.zip", "w") as archive:
+        for at in range(500):
+            archive.writestr(f"cat/{at}.png", b"")
+    with pytest.raises(FedsealError, match=r"and 494 more.*unpack its images"):
+        load(tmp_path / "photos.zip")
+    with zipfile.ZipFile(tmp_path / "own.npz", "w") as archive:
+        for name in ("x_train", "y_train", "x_test", "y_test"):
+            with archive.open(f"{name}.npy", "w") as file:
+                shape = (8 << 20, 32, 32) if name[0] == "x" else (60,)
+                header = {"descr": "u1", "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(FedsealError, match="one row for every example"):
+        load(tmp_path / "own.npz")
+    with pytest.raises(FedsealError, match=r"Did you mean data\.source = .*own\.npz"):
+        load(tmp_path)
+
+
+def test_objects_in_an_npz_are_read_without_running_code(tmp_path):
+    for labels in ([f"é{n}" for n in LABELS], [b"c%d" % n for n in LABELS], list(LABELS)):
+        assert_is_the_sample(load(npz(tmp_path, labels=np.array(labels, object))))
+    assert_is_the_sample(load(npz(tmp_path, labels=np.char.encode([f"é{n}" for n in LABELS]))))
+    with pytest.raises(FedsealError, match=r"asks for builtins\.print"):
+        load(npz(tmp_path, labels=np.array([print] * 60)))
 
 
 def test_cifar_batches_are_read_without_running_code(tmp_path):
@@ -161,6 +212,13 @@ def test_tiny_imagenet_from_its_usual_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSEAL_DATA", str(tmp_path))
     corpus = load("tiny-imagenet")
     assert (len(corpus.train), corpus.test.labels.tolist()) == (60, [1, 0])
+    (root / "val/val_annotations.txt").write_text("\ufeff0.png\tn02\n\n1.png;n01\n", "utf-8")
+    with pytest.raises(FedsealError, match=r"Line 3 of .* is '1\.png;n01'"):
+        load("tiny-imagenet")
+    for file in root.glob("val/images/*"):  # as scripts for ImageFolder leave it
+        (root / "val/n02").mkdir(exist_ok=True)
+        file.rename(root / "val/n02" / file.name)
+    assert load("tiny-imagenet").test.labels.tolist() == [1, 1]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 
 from fedseal.attacks.context import Attack, AttackContext, AttackedModel
-from fedseal.data.folders import pixels
+from fedseal.data.images import pixels
 
 
 def recompress(context: AttackContext, quality: float) -> AttackedModel:

@@ -1,80 +1,145 @@
 """Arrays as people store them, brought to one layout: NCHW inputs and classes counted from 0."""
 
-from typing import Literal
+import logging
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.data.examples import Corpus, from_tensors
-from fedseal.data.labels import number_classes as number_classes
+from fedseal.data.labels import number_classes
+from fedseal.data.reading import Reading
+from fedseal.data.scaling import find_white
 from fedseal.errors import FedsealError
-from fedseal.settings import Settings
+
+log = logging.getLogger("fedseal")
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """Training inputs and labels, then test inputs and labels."""
 
-
-class Reading(Settings):
-    """How to take the inputs of a source."""
-
-    kind: Literal["auto", "features"] = "auto"
-    size: tuple[PositiveInt, PositiveInt] | None = None
+_NOT_IMAGES = "For inputs that are not images set data.kind = 'features'."
+_MAX_RESIZED_BYTES = 32 << 30
 
 
 def corpus_from_arrays(arrays: Arrays, reading: Reading, device: str = "cpu") -> Corpus:
     x_train, y_train, x_test, y_test = arrays
-    for part, inputs, labels in (("train", x_train, y_train), ("test", x_test, y_test)):
-        if inputs.ndim < 2 or labels.ndim < 1 or not 0 < len(inputs) == len(labels):
+    check_shapes(*(array.shape for array in arrays))
+    names, labels = number_classes([y_train, y_test], reading.unseen_classes == "keep")
+    parts = {"x_train": _numbers(x_train, "x_train"), "x_test": _numbers(x_test, "x_test")}
+    is_image = x_train.ndim > 2 and reading.kind == "auto"
+    inputs = _images(parts, reading) if is_image else _features(parts, reading)
+    train, test = (from_tensors(part.to(device), known) for part, known in zip(inputs, labels))
+    return Corpus(train, test, names)
+
+
+def check_shapes(*shapes: tuple[int, ...]) -> None:
+    """The shapes of `Arrays`, which a file's headers give before it is read."""
+    for part, (inputs, labels) in (("train", shapes[:2]), ("test", shapes[2:])):
+        if len(inputs) < 2 or 0 in inputs or inputs[:1] != labels[:1]:
             raise FedsealError(
-                f"x_{part} has shape {inputs.shape} and y_{part} has shape {labels.shape}. "
+                f"x_{part} has shape {inputs} and y_{part} has shape {labels}. "
                 "Each needs one row for every example."
             )
-        if inputs.dtype.kind not in "biuf" or not np.isfinite(inputs).all():
-            raise FedsealError(f"x_{part} holds text, NaN or infinite values. Store numbers.")
-    if x_train.shape[1:] != x_test.shape[1:]:
+    if shapes[0][1:] != shapes[2][1:]:
         raise FedsealError(
-            f"Training inputs have shape {x_train.shape[1:]} and test inputs {x_test.shape[1:]}. "
+            f"Training inputs have shape {shapes[0][1:]} and test inputs {shapes[2][1:]}. "
             "Store both alike."
         )
-    names, (train_labels, test_labels) = number_classes([y_train, y_test])
-    is_image = x_train.ndim > 2 and reading.kind == "auto"
-    train, test = (
-        (_images(inputs, reading.size) if is_image else _features(inputs)).to(device)
-        for inputs in (x_train, x_test)
+
+
+def _numbers(inputs: np.ndarray, name: str) -> np.ndarray:
+    """Whole numbers as they are, and all others as float32."""
+    if inputs.dtype.kind in "iu":
+        return inputs
+    if inputs.dtype.kind in "bf":
+        with np.errstate(over="ignore"):
+            inputs = inputs.astype(np.float32)
+        if np.isfinite(inputs).all():
+            return inputs
+    raise FedsealError(
+        f"{name} holds text, objects, NaN or infinite values. Store numbers that fit float32."
     )
-    return Corpus(from_tensors(train, train_labels), from_tensors(test, test_labels), names)
 
 
-def _features(inputs: np.ndarray) -> Tensor:
-    if inputs.dtype == np.uint8:
-        return torch.tensor(inputs)
-    return torch.from_numpy(inputs.astype(np.int64 if inputs.dtype.kind in "iu" else np.float32))
+def _features(parts: dict[str, np.ndarray], reading: Reading) -> list[Tensor]:
+    if reading.size:
+        log.warning("data.size has no effect, as the inputs are not images.")
+    if reading.pixel_max:
+        return [_divided(part, reading.pixel_max) for part in parts.values()]
+    # Bytes are flattened images, which reach the model divided by 255, unless they are 0 or 1.
+    scaled = [name for name, part in parts.items() if part.dtype == np.uint8 and part.max() > 1]
+    for name, part in parts.items():
+        if scaled and part.dtype != np.uint8 and part.max() > 2:
+            raise FedsealError(
+                f"{scaled[0]} holds bytes, which are divided by 255, and {name} holds numbers up "
+                f"to {part.max():.5g}, which are not. Store both with one dtype."
+            )
+    are_ids = all(part.dtype.kind in "iu" and part.dtype != np.uint8 for part in parts.values())
+    other = np.int64 if are_ids else np.float32
+    return [
+        torch.from_numpy(part.astype(np.uint8 if scaled and part.dtype == np.uint8 else other))
+        for part in parts.values()
+    ]
 
 
-def _images(inputs: np.ndarray, size: tuple[int, int] | None) -> Tensor:
-    remedy = "For inputs that are not images set data.kind = 'features'."
-    if inputs.ndim == 3:
-        inputs = inputs[:, None]
-    elif inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1]:
-        inputs = inputs.transpose(0, 3, 1, 2)
-    elif inputs.ndim != 4:
-        raise FedsealError(f"Inputs of shape {inputs.shape[1:]} are not images. {remedy}")
-    low, high = float(inputs.min()), float(inputs.max())
-    # Resampling can push a float image a little out of [0, 1].
-    if inputs.dtype.kind in "fb" and low > -0.2 and high < 1.2:
-        images = torch.from_numpy(inputs.astype(np.float32)).clamp(0, 1)
-    elif low < 0 or high > 255:
+def _images(parts: dict[str, np.ndarray], reading: Reading) -> list[Tensor]:
+    parts = {name: _channels_first(part, reading.channels) for name, part in parts.items()}
+    ranges = {
+        name: np.stack([part.min((1, 2, 3)), part.max((1, 2, 3))], 1)
+        for name, part in parts.items()
+    }
+    images = []
+    for name, part in parts.items():
+        # Floats show by themselves whether they run to 1 or to 255. A depth in bits does not.
+        is_alike = part.dtype.kind != "f" and len({p.dtype for p in parts.values()}) == 1
+        shared = ranges if is_alike else {name: ranges[name]}
+        is_deep = part.dtype.kind == "u" and part.itemsize == 2
+        white = find_white(shared, reading.pixel_max, is_deep, _NOT_IMAGES)
+        if white == 255 and part.dtype.kind != "f":
+            images.append(
+                torch.from_numpy(part.clip(0, min(255, int(part.max()))).astype(np.uint8))
+            )
+        else:
+            images.append(_divided(part, white))
+    return [_resized(part, reading.size).contiguous() for part in images]
+
+
+def _divided(inputs: np.ndarray, white: float) -> Tensor:
+    return torch.from_numpy(inputs.astype(np.float32)).div_(white).clamp_(0, 1)
+
+
+def _resized(images: Tensor, size: tuple[int, int] | None) -> Tensor:
+    if size is None:
+        return images
+    needed = images[:, :, 0, 0].numel() * images.element_size() * size[0] * size[1]
+    if needed > _MAX_RESIZED_BYTES:
         raise FedsealError(
-            f"Pixels run from {low:.3g} to {high:.3g}. Store them in [0, 1] or [0, 255], and "
-            f"normalise with data.mean and data.std. {remedy}"
+            f"At data.size = {list(size)} the images need {needed >> 30:,} GB, and the limit is "
+            f"{_MAX_RESIZED_BYTES >> 30} GB. Choose a smaller size, or use an image folder."
         )
-    elif inputs.dtype.kind == "f":
-        images = torch.from_numpy(inputs.astype(np.float32)) / 255
-    else:
-        images = torch.from_numpy(inputs.astype(np.uint8))
-    if size is not None:
-        images = F.interpolate(images, size, mode="bilinear", antialias=True)
-    return images.contiguous()
+    return F.interpolate(images, size, mode="bilinear", antialias=True)
+
+
+def _channels_first(inputs: np.ndarray, channels: str) -> np.ndarray:
+    if inputs.ndim == 3:
+        return inputs[:, None]
+    if inputs.ndim != 4:
+        raise FedsealError(f"Inputs of shape {inputs.shape[1:]} are not images. {_NOT_IMAGES}")
+    if channels == "auto":
+        channels = _channel_axis(*inputs.shape[1:])
+    return inputs.transpose(0, 3, 1, 2) if channels == "last" else inputs
+
+
+def _channel_axis(first: int, middle: int, last: int) -> str:
+    """Images are mostly square, and have far fewer channels than rows or columns."""
+    if last <= 4 < first or first == middle > last:
+        return "last"
+    if first <= 4 or first != middle == last or 2 * first <= min(middle, last):
+        return "first"
+    if 2 * last <= min(first, middle):
+        return "last"
+    raise FedsealError(
+        f"Images of shape {(first, middle, last)} may have {first} channels or {last}. "
+        f"Set data.channels to 'first' or 'last'. {_NOT_IMAGES}"
+    )

@@ -1,130 +1,97 @@
 """Image folders: one folder a class, perhaps under train/ and test/, or under each client's."""
 
-import re
-import unicodedata
-from collections import Counter
+import math
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
 from fedseal.data.examples import Corpus, Examples, from_tensors
-from fedseal.errors import FedsealError, first_line
+from fedseal.data.images import JPEG_SUFFIXES, ImageReader
+from fedseal.data.labels import check_spellings, check_test_classes, one_spelling
+from fedseal.data.layouts import Listing, find_images
+from fedseal.data.reading import Reading
+from fedseal.data.tree import Folder, natural
+from fedseal.errors import FedsealError
+from fedseal.storage import read_bytes
 
-Listing = list[tuple[Path, str]]
-"""Image files, each with the name of its class."""
-
-_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
-_TEST_FOLDERS = ("test", "val", "valid", "validation")
 _IN_MEMORY_BYTES = 2 << 30
+_MAX_ANNOTATION_BYTES = 64 << 20
 _HELD_OUT = 6
 
 
-def read_image_folder(
-    root: Path, size: tuple[int, int] | None, by_client: bool, device: str = "cpu"
-) -> Corpus:
-    groups, test = _listings(root, by_client)
-    if not all(groups) or not groups:
-        layout = "CLIENT/CLASS/image.png" if by_client else "[train/]CLASS/image.png"
-        raise FedsealError(f"{root} holds no IDX files, CIFAR batches or images as {layout}.")
+def read_image_folder(path: Path, reading: Reading, by_client: bool, device: str = "cpu") -> Corpus:
+    groups, test = _listings(path, reading, by_client)
+    spelling = one_spelling([name for part in (*groups.values(), test) for _, name in part])
+    classes = [{spelling[name] for _, name in part} for part in (*groups.values(), test)]
+    keep = reading.unseen_classes == "keep"
+    check_test_classes(sorted(set().union(*classes[:-1]), key=natural), classes[-1], keep)
+    check_spellings(classes, keep)
     if not test:
-        test = [item for group in groups for item in group[_HELD_OUT - 1 :: _HELD_OUT]]
+        test = [item for group in groups.values() for item in group[_HELD_OUT - 1 :: _HELD_OUT]]
         held_out = set(test)
-        groups = [[item for item in group if item not in held_out] for group in groups]
-    train = [item for group in groups for item in group]
-    names = sorted({name for _, name in train + test}, key=_natural)
+        groups = {name: [i for i in group if i not in held_out] for name, group in groups.items()}
+    names = sorted(set(spelling.values()), key=natural)
     if len(names) < 2 or not test:
-        raise FedsealError(f"{root} needs two classes and {_HELD_OUT} images at least.")
-    shape = _common_shape([path for path, _ in train], size)
-    train_examples, test_examples = (
-        _examples(part, names, shape, device) for part in (train, test)
+        raise FedsealError(f"{path} needs two classes and {_HELD_OUT} images at least.")
+    files = {name: [file for file, _ in group] for name, group in groups.items()}
+    reader = ImageReader.fitted_to(files, [file for file, _ in test], reading)
+    positions = {name: number for number, name in enumerate(names)}
+    numbers = {spelt: positions[name] for spelt, name in spelling.items()}
+    train = [item for group in groups.values() for item in group]
+    owners = list(torch.arange(len(train)).split([len(group) for group in groups.values()]))
+    return Corpus(
+        _examples(train, numbers, reader, device),
+        _examples(test, numbers, reader, device),
+        names,
+        owners if by_client else None,
+        recompressed=any(file.suffix.lower() in JPEG_SUFFIXES for file, _ in train),
     )
-    owners = list(torch.arange(len(train)).split([len(group) for group in groups]))
-    lossy = any(path.suffix.lower() in (".jpg", ".jpeg") for path, _ in train)
-    return Corpus(train_examples, test_examples, names, owners if by_client else None, lossy)
 
 
-def _listings(root: Path, by_client: bool) -> tuple[list[Listing], Listing]:
-    folders = {folder.name.lower(): folder for folder in _subfolders(root)}
-    annotations = root / "val" / "val_annotations.txt"
-    if annotations.is_file():  # Tiny ImageNet, whose test/ has no labels
-        rows = [line.split() for line in annotations.read_text().splitlines() if line.strip()]
-        test = [(root / "val" / "images" / row[0], row[1]) for row in rows]
-        return [_by_class(root / "train")], test
-    tests = [folders[name] for name in _TEST_FOLDERS if name in folders]
-    if by_client:
-        groups = [_by_class(folder) for folder in folders.values() if folder not in tests]
-    elif "train" in folders:
-        groups = [_by_class(folders["train"])]
-    else:
-        return [_by_class(root)], []
-    return groups, next(filter(None, map(_by_class, tests)), [])
-
-
-def _natural(name: str) -> list[str]:
-    """Orders site-2 before site-10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
-
-
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    found = [path for path in folder.iterdir() if path.is_dir() and not _hidden(path.name)]
-    return sorted(found, key=lambda path: _natural(unicodedata.normalize("NFC", path.name)))
-
-
-def _by_class(folder: Path) -> Listing:
-    # macOS stores accents decomposed, so the same class can be spelt in two ways.
-    return [
-        (path, unicodedata.normalize("NFC", class_folder.name))
-        for class_folder in _subfolders(folder)
-        for path in sorted(class_folder.rglob("*"))
-        if path.suffix.lower() in _SUFFIXES
-        and not any(map(_hidden, path.parts[len(class_folder.parts) :]))
-    ]
-
-
-def open_image(path: Path) -> Image.Image:
-    """An upright image with 8 bits a channel."""
-    try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+def _listings(path: Path, reading: Reading, by_client: bool) -> tuple[dict[str, Listing], Listing]:
+    merge, annotations = reading.subfolders == "merge", path / "val" / "val_annotations.txt"
+    # In Tiny ImageNet as it unzips, a file labels val/images, and test/ has no labels.
+    is_annotated = annotations.is_file() and any(path.glob("val/images/*"))
+    root = Folder.read(path / "train" if is_annotated else path)
+    root.require_readable()
+    groups, test = find_images(root, by_client and not is_annotated, merge)
+    if not groups or not all(groups.values()):
+        layout = "CLIENT/CLASS/image.png" if by_client else "[train/]CLASS/image.png"
+        empty = next((name for name, group in groups.items() if not group), path)
+        files = sorted(path.glob("*.npz"))
         raise FedsealError(
-            f"Cannot read the image {path} ({first_line(error)}). Replace or remove it."
-        ) from None
-    if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image
+            f"No IDX files, CIFAR batches or images as {layout} were found in {empty}."
+            + (f" Did you mean data.source = '{files[0]}'?" if files else "")
+        )
+    if is_annotated:
+        return groups, _annotated(annotations)
+    root.report_unused({file for part in (*groups.values(), test) for file, _ in part})
+    return groups, test
 
 
-def pixels(image: Image.Image, shape: tuple[int, ...]) -> Tensor:
-    channels, height, width = shape
-    image = image.convert("RGBA") if image.mode == "P" else image
-    fitted = image.convert("L" if channels == 1 else "RGB").resize((width, height))
-    return torch.from_numpy(np.array(fitted)).view(height, width, channels).permute(2, 0, 1)
+def _annotated(path: Path) -> Listing:
+    text = read_bytes(path, "list of labels", _MAX_ANNOTATION_BYTES).decode("utf-8-sig", "replace")
+    listing = []
+    for number, line in enumerate(text.splitlines(), 1):
+        if words := line.split():
+            if len(words) < 2 or not (image := path.parent / "images" / words[0]).is_file():
+                raise FedsealError(
+                    f"Line {number} of {path} is {line[:60]!r}. Each line must be UTF-8 text with "
+                    "the name of a file in images/, a tab and its class."
+                )
+            listing.append((image, words[1]))
+    return listing
 
 
-def _common_shape(paths: list[Path], size: tuple[int, int] | None) -> tuple[int, int, int]:
-    sizes: Counter[tuple[int, int]] = Counter()
-    channels = 1
-    for image in map(open_image, paths[:: 1 + len(paths) // 1000]):
-        sizes[image.height, image.width] += 1
-        channels = channels if image.mode in ("1", "L", "LA") else 3
-    return (channels, *(size or sizes.most_common(1)[0][0]))
-
-
-def _examples(listing: Listing, names: list[str], shape: tuple[int, ...], device: str) -> Examples:
-    numbers = {name: number for number, name in enumerate(names)}
+def _examples(
+    listing: Listing, numbers: dict[str, int], reader: ImageReader, device: str
+) -> Examples:
     labels = torch.tensor([numbers[name] for _, name in listing])
 
     def read(positions: Tensor) -> Tensor:
-        return torch.stack([pixels(open_image(listing[at][0]), shape) for at in positions.tolist()])
+        return torch.stack([reader.read(listing[at][0]) for at in positions.tolist()])
 
-    if len(listing) * np.prod(shape) > _IN_MEMORY_BYTES:
+    if len(listing) * math.prod(reader.shape) > _IN_MEMORY_BYTES:
         return Examples(labels, lambda positions: read(positions) / 255, in_memory=False)
     return from_tensors(read(torch.arange(len(listing))).to(device), labels)

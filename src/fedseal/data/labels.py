@@ -1,8 +1,10 @@
 """Labels as people store them, brought to classes that are counted from 0."""
 
 import logging
+import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,23 +32,24 @@ def number_classes(
             "Encode all of them with the same list of classes."
         )
     columns = [_column(table, owner) for table, owner in zip(tables, [*owners, "Test"])]
-    values, numbers = np.unique(_one_spelling(np.concatenate(columns)), return_inverse=True)
+    values, numbers = np.unique(_merge_spellings(np.concatenate(columns)), return_inverse=True)
     if len(values) < 2:
         raise FedsealError("All examples have the same label. A classifier needs two classes.")
     names = [str(value) for value in values]
     counted = names == [str(number) for number in range(len(names))]
-    trained, tested = (
-        [names[number] for number in np.unique(part)]
-        for part in np.split(numbers, [len(numbers) - len(columns[-1])])
-    )
+    numbered = list(torch.from_numpy(numbers).split([len(column) for column in columns]))
+    *held, tested = ([names[number] for number in part.unique().tolist()] for part in numbered)
+    in_training = set().union(*held)
+    trained = [name for name in names if name in in_training]
     # A few clients often hold only some classes of a whole test set, under the same numbers.
     check_test_classes(
         trained, tested, keep_unseen or (len(owners) > 1 and counted and tested == names)
     )
+    check_spellings([*held, tested], keep_unseen)
     if not counted:
         pairs = [f"{name} → {number}" for number, name in enumerate(names)]
         log.info("Labels are numbered in sorted order: %s", some_of(pairs, 12))
-    return names, list(torch.from_numpy(numbers).split([len(column) for column in columns]))
+    return names, numbered
 
 
 def class_labels(labels: Any, owner: str) -> np.ndarray:
@@ -63,8 +66,8 @@ def check_test_classes(trained: Collection[str], tested: Collection[str], keep: 
     if keep:
         log.warning("%s No model can learn them, so they lower its accuracy.", found)
         return
-    spellings = {name.casefold(): name for name in trained}
-    alike = [spellings[name.casefold()] for name in unseen if name.casefold() in spellings]
+    spellings = {_loosely(name): name for name in trained}
+    alike = [spellings[_loosely(name)] for name in unseen if _loosely(name) in spellings]
     raise FedsealError(
         f"{found} Training has {some_of(list(map(repr, trained)))}. Label both alike, or set "
         f"data.unseen_classes = 'keep' if that is meant. {nearest('', alike[:1])}".rstrip()
@@ -126,20 +129,47 @@ def _column(table: np.ndarray, owner: str) -> np.ndarray:
         if (np.char.strip(table) == "").any():
             raise FedsealError(f"{owner} labels hold empty text. Leave out unlabelled examples.")
         return table[:, 0]
-    if table.dtype.kind == "f" and not (np.isfinite(table).all() and (table % 1 == 0).all()):
+    if table.dtype.kind == "f" and not (
+        (abs(table) < np.float64(2**63)).all() and (table % 1 == 0).all()
+    ):
         raise FedsealError(
             f"{owner} labels hold fractions or NaN. Store a whole class number an example."
         )
     return table[:, 0].astype(np.int64)
 
 
-def _one_spelling(labels: np.ndarray) -> np.ndarray:
-    """Names that differ only in spaces around them, or in how accents are stored, are one class."""
+def one_spelling(names: Iterable[str]) -> dict[str, str]:
+    """Names that differ only in spaces around them, or in how accents are stored, are one class.
+
+    Each is mapped to the shortest of its spellings.
+    """
+    shortest: dict[str, str] = {}
+    return {
+        name: shortest.setdefault(unicodedata.normalize("NFC", name.strip()), name)
+        for name in sorted(set(names), key=lambda name: (len(name), name))
+    }
+
+
+def check_spellings(parts: Sequence[Collection[str]], keep: bool) -> None:
+    """Refuse names such as Cat and cat, or 1 and 01, unless one of the parts tells them apart."""
+    alike = defaultdict(set)
+    for name in set().union(*parts):
+        alike[_loosely(name)].add(name)
+    for names in sorted(sorted(names) for names in alike.values() if len(names) > 1):
+        if not keep and not any(set(names) <= set(part) for part in parts):
+            raise FedsealError(
+                f"Parts of the data spell a class differently: {some_of(list(map(repr, names)))}. "
+                "Label them alike, or set data.unseen_classes = 'keep' if they are two classes."
+            )
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"(?<!\d)0+(?=\d)|(?<=\w)[ _-]+(?=\w)", "", name.strip().casefold())
+
+
+def _merge_spellings(labels: np.ndarray) -> np.ndarray:
     if labels.dtype.kind != "U":
         return labels
-    spellings, positions = np.unique(labels, return_inverse=True)
-    first: dict[str, str] = {}
-    merged = [
-        first.setdefault(unicodedata.normalize("NFC", name.strip()), name) for name in spellings
-    ]
-    return np.asarray(np.array(merged)[positions])
+    names, positions = np.unique(labels, return_inverse=True)
+    spelling = one_spelling(names)
+    return np.asarray(np.array([spelling[name] for name in names])[positions])

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from torch.utils.data import TensorDataset
 
-from fedseal.data.arrays import Reading, corpus_from_arrays
+from fedseal.data.arrays import corpus_from_arrays
 from fedseal.data.examples import Corpus
 from fedseal.data.files import read_cifar_folder, read_idx_folder, read_npz
 from fedseal.data.folders import read_image_folder
+from fedseal.data.reading import Reading
 from fedseal.errors import FedsealError, first_line, nearest
 
 SAMPLE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
@@ -33,7 +34,7 @@ def load(source: str, reading: Reading, by_client: bool = False, device: str = "
         return corpus_from_arrays(read_npz(path), reading, device)
     if arrays := read_idx_folder(path) or read_cifar_folder(path):
         return corpus_from_arrays(arrays, reading, device)
-    corpus = read_image_folder(path, reading.size, by_client, device)
+    corpus = read_image_folder(path, reading, by_client, device)
     return replace(corpus, recompressed=False) if source == "tiny-imagenet" else corpus
 
 

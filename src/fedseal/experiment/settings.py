@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedseal.data import partitions
-from fedseal.data.arrays import Reading
+from fedseal.data.reading import Reading
 from fedseal.experiment.backdoor_settings import Triggers
 from fedseal.federation.screening import Screening
 from fedseal.federation.training import Optimisation

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fedseal.data import partitions, sources
 from fedseal.data.datasets import from_datasets, probe_of
+from fedseal.data.description import describe
 from fedseal.data.examples import Corpus, Examples
 from fedseal.data.rows import Collate
 from fedseal.errors import FedsealError
@@ -101,10 +102,11 @@ def build_setup(
             own.test,
             collate_fn=own.collate_fn,
             any_targets=own.loss is not None or _has_own_loss(own),
-            keep_unseen=getattr(data, "unseen_classes", "") == "keep",
+            keep_unseen=data.unseen_classes == "keep",
         )
     if by_client and corpus.owners is None:
         raise FedsealError("data.partition = 'folders' needs images as SOURCE/CLIENT/CLASS/*.")
+    log.info("%s", describe(corpus))
     positions, defence = _divide(corpus, experiment)
     unused = torch.ones(len(corpus.train), dtype=torch.bool)
     unused[torch.cat(positions if defence is None else [*positions, defence])] = False

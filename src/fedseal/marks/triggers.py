@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedseal.data.examples import Examples
-from fedseal.data.folders import open_image, pixels
+from fedseal.data.images import open_image, pixels
 from fedseal.errors import FedsealError
 from fedseal.models.layout import find_layout
 from fedseal.models.weights import device_of, logits
