@@ -11,11 +11,9 @@ from fedseal.evidence.proofs import Evidence
 from fedseal.evidence.proofs.base import DecisiveProof, Findings, SupportingProof
 from fedseal.evidence.queries import Ask
 from fedseal.evidence.statistics import explained_by_base
-from fedseal.evidence.suspects import Suspect
-from fedseal.evidence.suspects.weight_files import copies, fitting, require_finite
+from fedseal.evidence.suspects import Suspect, find_copies, marked_tensors, open_suspect
 from fedseal.marks.challenge import Challenge
 from fedseal.marks.weight_mark import WeightMark
-from fedseal.models.layout import Shapes
 from fedseal.models.weights import Weights
 
 
@@ -31,6 +29,8 @@ class Examination:
     ) -> None:
         self.suspect, self.reference, self.model, self.base = suspect, reference, model, base
         self._known: dict[Any, list[tuple[Weights, bool]]] = {}
+        self._asks: dict[Challenge, list[Ask]] = {}
+        suspect.base = base or suspect.base
 
     def decisive(self, key: Evidence) -> Findings:
         """The count on which the verdict rests."""
@@ -59,35 +59,38 @@ class Examination:
         if self.base is None:
             return None
         self.base.about = self.base.about or self.suspect.about  # so that it is built alike
-        return Examination(self.base, self.reference, self.model)
+        # Less itself, the base has a LoRA update of zero.
+        return Examination(open_suspect(self.base, base=self.base), self.reference, self.model)
 
     def ways_to_ask(self, challenge: Challenge) -> list[Ask]:
-        """If the federation normalised its inputs, a deployed copy may do that itself, or not."""
-        ask = self.suspect.questioner(challenge, self.model)
-        normalise = challenge.normalisation
-        return [lambda images: ask(normalise(images)), ask] if normalise else [ask]
+        """Each way to read the suspect's answers as classes. Each is one try."""
+        if challenge not in self._asks:
+            self._asks = {challenge: self.suspect.ways_to_ask(challenge, self.model)}
+        return self._asks[challenge]
 
     def readings(self, mark: WeightMark) -> list[tuple[Weights, bool]]:
         """Each form in which the marked tensors can be read, and whether it needed aligning."""
-        wanted = {segment.tensor: segment.shape for segment in mark.segments}
-        name = tuple(wanted.items())
+        name = tuple((segment.tensor, segment.shape) for segment in mark.segments)
         if name not in self._known:
-            self._known[name] = self._find_readings(wanted)
+            self._known[name] = self._find_readings(mark)
         return self._known[name]
 
-    def _find_readings(self, wanted: Shapes) -> list[tuple[Weights, bool]]:
-        models = copies(self.suspect.require_weights(), wanted)
-        for model in models:
-            for name in wanted:
-                require_finite(name, model[name])
-        undone = []
-        if self.reference:
-            own = copies(self.reference.require_weights(), wanted, "reference")
-            reference = fitting(own, wanted, "reference")[0]
-            undone = [(r, True) for model in models for r in aligned(model, reference, wanted)]
+    def _find_readings(self, mark: WeightMark) -> list[tuple[Weights, bool]]:
+        undone = [(weights, True) for weights in self._aligned(mark)]
         try:
-            return [(model, False) for model in fitting(models, wanted)] + undone
+            return [(weights, False) for weights in marked_tensors(self.suspect, mark)] + undone
         except CannotCheck:
             if not undone:
                 raise
             return undone
+
+    def _aligned(self, mark: WeightMark) -> list[Weights]:
+        if self.reference is None or any(segment.factors for segment in mark.segments):
+            return []
+        wanted = {segment.tensor: segment.shape for segment in mark.segments}
+        own = find_copies(self.reference.require_weights(), wanted, subject="reference")[0]
+        try:
+            models = [copy.everything for copy in self.suspect.copies(wanted, any_shape=True)]
+        except CannotCheck:  # its tensors may have been renamed
+            models = [self.suspect.require_weights()]
+        return [r for model in models for r in aligned(dict(model), dict(own.everything), wanted)]

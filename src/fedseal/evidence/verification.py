@@ -75,6 +75,8 @@ def examine(examination: Examination, key: Evidence) -> Verdict:
         beside = (proof for proof in key.proofs() if isinstance(proof, SupportingProof))
         shown = filter(None, (proof.found_without_verdict(examination) for proof in beside))
         raise CannotCheck(" ".join([str(error), *shown])) from error.__cause__
+    if found["p_value"] > THRESHOLD:
+        examination.suspect.require_no_doubt()
     for more in examination.supporting(key):
         found |= more | {"remarks": (*found.get("remarks", ()), *more.get("remarks", ()))}
     verified = found["p_value"] <= THRESHOLD and not found.get("shown_by_base")

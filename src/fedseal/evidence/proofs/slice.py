@@ -24,6 +24,8 @@ class SliceProof(SupportingProof[WeightMark]):
     def report(self, examination: "Examination") -> Findings:
         try:
             found = examination.count(PrivateMarkProof(self.record, self.key))
+            if found["p_value"] > THRESHOLD:
+                examination.suspect.require_no_doubt()
         except CannotCheck:  # a head can be stolen without its body
             return {}
         rate, p_value = found["match_rate"], found["p_value"]

@@ -14,6 +14,7 @@ from torch import Tensor
 from fedseal.errors import CannotCheck
 
 BATCH = 32
+CHANGED_FORM = "The suspect's answers changed their form from one batch to the next."
 Inputs = Tensor | tuple[Tensor, ...] | Mapping[str, Tensor]
 Outputs = dict[str, np.ndarray]
 
@@ -131,5 +132,5 @@ def _joined(replies: list[dict[tuple[str, int], np.ndarray]]) -> Outputs:
             rows = np.concatenate([reply[name, axis] for reply in replies])
             outputs[f"{name}, transposed" if name in outputs else name] = rows
     if not outputs:
-        raise CannotCheck("The suspect's answers changed their form from one batch to the next.")
+        raise CannotCheck(CHANGED_FORM)
     return outputs

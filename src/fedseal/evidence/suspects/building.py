@@ -1,6 +1,5 @@
 """From the `model` argument to a module that can be run. Only code that the user names is run."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from fedseal.evidence.suspects.folders import CONFIG
 from fedseal.evidence.suspects.matching import find_copies
 from fedseal.evidence.suspects.stored_model import read_settings
 from fedseal.models.build import BUILT_IN, Blueprint
+from fedseal.models.copying import copy_model
 from fedseal.models.layout import Shapes
 from fedseal.models.weights import tensors_of
 from fedseal.randomness import seeded
@@ -35,7 +35,7 @@ def build_model(
     not loaded: they only give its width.
     """
     if isinstance(model, nn.Module):
-        return copy.deepcopy(model).eval()
+        return copy_model(model).eval()
     with seeded(0, "suspect"):
         if model not in BUILT_IN and Path(model).is_dir():
             return _pretrained(Path(model)).eval()

@@ -70,4 +70,9 @@ def read_with_settings(files: list[Path]) -> StoredModel:
         if (path := files[0].with_name(name)).exists():
             settings |= read_settings(path)
             model.files.append(path)
+    if files[-1].name in _ADAPTERS:  # PEFT saves each further adapter in a folder of its name
+        others = sorted(files[0].parent.glob(f"*/{ADAPTER_CONFIG}"))
+        model.doubts = [
+            f"Another adapter lies in {file.parent}. Check that too." for file in others
+        ]
     return model

@@ -4,6 +4,7 @@ Which readings are tried depends on the answers alone, never on the challenge's 
 chance of a false match is at most the number of readings times that of one.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -12,98 +13,134 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.statistics import Tally
-from fedseal.evidence.suspects.answers import Outputs, Queryable
+from fedseal.evidence.queries import Ask, ask_challenge
+from fedseal.evidence.statistics import THRESHOLD, Tally
+from fedseal.evidence.suspects.answers import CHANGED_FORM, Outputs, Queryable
 from fedseal.marks.challenge import Challenge
 
-Ask = Callable[[Tensor], Tensor]
 Reading = Callable[[np.ndarray], np.ndarray]
 """From a row of numbers for each image to its class."""
 _UNLIKELY = 1e-3
+_NEVER_SORTED_BY_CHANCE = 6  # classes
 
 
-def ways_to_ask(model: Queryable, challenge: Challenge, try_bytes: bool) -> list[Ask]:
-    """A deployed copy may normalise its inputs itself, or not, or expect values up to 255."""
-    images = challenge.images()
-    preparations = [*filter(None, [challenge.normalisation]), lambda images: images]
-    asks = [
-        ask for prepare in preparations for ask in _asks(model, prepare, images, challenge.classes)
-    ]
-    # To a model that expects 0 to 255 our images are all black, so it gives them one class.
-    if try_bytes and all(_is_lopsided(ask(images).numpy(), challenge.classes) for ask in asks):
-        asks += _asks(model, lambda images: 255 * images, images, challenge.classes)
-    return asks
+class Questioning:
+    """A challenge put to one model: each way to ask it, and why a mark might still be missed."""
 
+    def __init__(self, model: Queryable, challenge: Challenge, try_bytes: bool) -> None:
+        self._model, self._images, self._classes = model, challenge.images(), challenge.classes
+        self.doubts: list[str] = []
+        # A deployed copy may normalise its inputs itself, or not.
+        preparations = [*filter(None, [challenge.normalisation]), lambda images: images]
+        self.asks = [ask for prepare in preparations for ask in self._asks(prepare)]
+        if try_bytes:
+            self.asks += self._asks_in_bytes()
+        if not self.asks:
+            raise CannotCheck(self.doubts[0])
+        chance = min(ask_challenge(ask, challenge).p_value for ask in self.asks)
+        if chance * len(self.asks) > THRESHOLD:
+            for ask in self.asks:
+                self.doubts += _doubts(ask(self._images).numpy(), challenge)
 
-def _asks(model: Queryable, prepare: Ask, probe: Tensor, classes: int) -> list[Ask]:
-    first = model.answers(prepare(probe))
-    known = [(probe, first)]
+    def _asks_in_bytes(self) -> list[Ask]:
+        """A model that expects 0 to 255 finds our images all black, and gives them one class."""
+        answers = [ask(self._images).numpy() for ask in self.asks]
+        if not all(_is_lopsided(labels, self._classes) for labels in answers):
+            return []
+        count = len(self._images)
+        less_lopsided = min(map(_commonest, answers), default=count) - count / 8
+        asks = self._asks(lambda images: 255 * images)
+        return [ask for ask in asks if _commonest(ask(self._images).numpy()) <= less_lopsided]
 
-    def ask(name: str, reading: Reading, images: Tensor) -> Tensor:
-        outputs = next((found for asked, found in known if torch.equal(asked, images)), None)
-        if outputs is None:
-            known.append((images, outputs := model.answers(prepare(images))))
-        rows = _rows(outputs.get(name, outputs.get(name.removesuffix(", transposed"))))
-        return torch.from_numpy(reading(rows).astype(np.int64))
+    def _asks(self, prepare: Ask) -> list[Ask]:
+        first = self._model.answers(prepare(self._images))
+        known = [(self._images, first)]
 
-    return [partial(ask, name, reading) for name, reading in readings_of(first, classes)]
+        def ask(name: str, reading: Reading, images: Tensor) -> Tensor:
+            outputs = next((found for asked, found in known if torch.equal(asked, images)), None)
+            if outputs is None:
+                known.append((images, outputs := self._model.answers(prepare(images))))
+            rows = _rows(outputs.get(name, outputs.get(name.removesuffix(", transposed"))))
+            return torch.from_numpy(reading(rows).astype(np.int64))
 
+        return [partial(ask, name, reading) for name, reading in self._readings(first)]
 
-def readings_of(outputs: Outputs, classes: int) -> list[tuple[str, Reading]]:
-    """Each output that can be classes, with how to read it. Those that agree count once."""
-    found: dict[bytes, tuple[str, Reading]] = {}
-    causes = []
-    for name, values in outputs.items():
-        try:
-            rows = _rows(values)
-            for reading in _readings(rows, classes):
-                found.setdefault(reading(rows).astype(np.int64).tobytes(), (name, reading))
-        except CannotCheck as cause:
-            if values[0].size == classes:  # the scores are broken, whatever else can be read
-                raise
-            causes.append(cause)
-    if not found:
-        raise causes[0]
-    return list(found.values())
+    def _readings(self, outputs: Outputs) -> list[tuple[str, Reading]]:
+        """Each output that can be classes, with how to read it. Those that agree count once."""
+        found: dict[tuple[int, ...], tuple[str, Reading]] = {}
+        causes = []
+        for name, values in outputs.items():
+            try:
+                rows = _rows(values)
+                for reading in _readings_of(rows, self._classes):
+                    found.setdefault(tuple(reading(rows)), (name, reading))
+            except CannotCheck as cause:
+                causes.append(str(cause))
+                if values[0].size == self._classes and not np.isfinite(values).all():
+                    self.doubts.append(str(cause))
+        # One number that never changes may be a status, beside classes that we cannot read.
+        has_scores = any(outputs[name][0].size == self._classes for name, _ in found.values())
+        if not has_scores and all(len(set(labels)) == 1 for labels in found):
+            self.doubts += causes
+        return list(found.values())
 
 
 def _rows(values: np.ndarray | None) -> np.ndarray:
     if values is None:
-        raise CannotCheck("The suspect's answers changed their form from one batch to the next.")
+        raise CannotCheck(CHANGED_FORM)
     rows = values.reshape(len(values), -1).astype(np.float64)
     if np.isnan(rows).any() or not np.isfinite(rows).any(1).all():
         raise CannotCheck("The suspect answered with NaN or infinite values.")
     return rows
 
 
-def _readings(rows: np.ndarray, classes: int) -> list[Reading]:
+def _readings_of(rows: np.ndarray, classes: int) -> list[Reading]:
     width, whole = rows.shape[1], bool((rows == rows.round()).all())
     if width == 1 and whole:
         return _numberings(rows, 0, classes)
     if width == 1 and classes == 2:  # one probability, or one logit
         middle = 0.5 if rows.min() >= 0 and rows.max() <= 1 else 0
         return [lambda rows: rows[:, 0] > middle]
-    readings: list[Reading] = [lambda rows: rows.argmax(1)] if width == classes else []
-    in_range = whole and rows.min() >= 0 and rows.max() <= classes
-    if in_range and width > 1 and (np.diff(np.sort(rows)) > 0).all():  # ranked, in either order
-        readings += _numberings(rows, 0, classes) + _numberings(rows, -1, classes)
-    if not readings:
+    readings: list[Reading] = []
+    if whole and _is_ranking(rows, classes):  # the best class may come first or last
+        readings += _numberings(rows, 0, classes)
+        readings += _numberings(rows, -1, classes) if rows.min() >= 0 else []
+    if width == classes and not _is_sorted(rows):
+        readings.append(lambda rows: rows.argmax(1))
+    if readings:
+        return readings
+    if width == classes:
         raise CannotCheck(
-            f"The suspect gives {width} scores an image, and the key is for a model with "
-            f"{classes} classes."
+            "The suspect's scores are all equal or sorted by size, so they name no class."
         )
-    return readings
+    raise CannotCheck(
+        f"The suspect gives {width} scores an image, and the key is for a model with {classes} "
+        "classes."
+    )
+
+
+def _is_ranking(rows: np.ndarray, classes: int) -> bool:
+    """Whether each row lists different classes. A short list may be filled up with -1."""
+    ordered = np.sort(rows)
+    differ = (ordered[:, 1:] > ordered[:, :-1]) | (ordered[:, 1:] == -1)
+    return bool(
+        differ.all() and rows[:, 0].min() >= 0 and -1 <= rows.min() <= rows.max() <= classes
+    )
+
+
+def _is_sorted(rows: np.ndarray) -> bool:
+    never_rises, never_falls = (rows[:, 1:] <= rows[:, :-1]), (rows[:, 1:] >= rows[:, :-1])
+    # A constant answer, such as 1 for the first class and 0 for the rest, is no sorted list.
+    if rows.shape[1] >= _NEVER_SORTED_BY_CHANCE and (rows != rows[0]).any():
+        return bool(never_rises.all() or never_falls.all())
+    return bool(never_rises.all() and never_falls.all())
 
 
 def _numberings(rows: np.ndarray, column: int, classes: int) -> list[Reading]:
-    """Classes may be numbered from 0 or from 1. A few other numbers are refusals to answer."""
+    """Classes may be numbered from 0 or from 1."""
     labels = rows[:, column]
-    strangers = labels[(labels < 0) | (labels > classes)]
-    if 2 * len(strangers) > len(labels) or len(set(strangers)) > 1:
-        raise CannotCheck(
-            f"The suspect gave {len(strangers)} of {len(labels)} answers that are no class "
-            f"number, such as {strangers[0]:g}. The key's classes are 0 to {classes - 1}."
-        )
+    if not ((labels >= 0) & (labels <= classes)).any():
+        raise CannotCheck(_no_classes(labels, len(labels), classes))
     from_one = classes in rows or (0 not in rows and not _is_lopsided(labels, classes))
     return [partial(_column, column, first) for first in ((0, 1) if from_one else (0,))]
 
@@ -112,7 +149,33 @@ def _column(column: int, first: int, rows: np.ndarray) -> np.ndarray:
     return rows[:, column].clip(-1, 1 << 30) - first
 
 
+def _no_classes(strays: np.ndarray, count: int, classes: int) -> str:
+    return (
+        f"The suspect gave {len(strays)} of {count} answers that are no class number, such as "
+        f"{strays[0]:g}. The key's classes are 0 to {classes - 1}."
+    )
+
+
+def _doubts(answers: np.ndarray, challenge: Challenge) -> list[str]:
+    """These use the labels, so they can withhold a verdict but never add a reading."""
+    count, classes, labels = len(answers), challenge.classes, challenge.labels().numpy()
+    strays = answers[(answers < 0) | (answers > classes)]
+    if 10 * len(strays) > count:
+        return [_no_classes(strays, count, classes)]
+    # If each answer stood for its commonest label, this many more would match than were chosen.
+    matches = [_commonest(labels[answers == answer]) for answer in np.unique(answers)]
+    free = sum(matches) - len(matches)
+    if math.log(math.comb(count, sum(matches))) - free * math.log(classes) < math.log(THRESHOLD):
+        return [
+            "Its answers fit the key if its classes are renumbered. Map them back in a function."
+        ]
+    return []
+
+
+def _commonest(labels: np.ndarray) -> int:
+    return int(np.unique(labels, return_counts=True)[1].max())
+
+
 def _is_lopsided(labels: np.ndarray, classes: int) -> bool:
     """Whether one class is more common than uniform labels would make it."""
-    most = int(np.unique(labels, return_counts=True)[1].max())
-    return classes * Tally(most, len(labels), 1 / classes).p_value < _UNLIKELY
+    return classes * Tally(_commonest(labels), len(labels), 1 / classes).p_value < _UNLIKELY

@@ -24,6 +24,8 @@ class StoredModel:
     """What fedseal recorded about the model, if it wrote the file."""
     config: dict[str, Any] = field(default_factory=dict)
     adapter_config: dict[str, Any] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
+    """Why a mark might be missed, if a part of the model was not read."""
 
 
 def read_settings(path: Path) -> dict[str, Any]:

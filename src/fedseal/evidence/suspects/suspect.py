@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from fedseal.errors import CannotCheck
+from fedseal.evidence.queries import Ask
 from fedseal.evidence.suspects import lora
 from fedseal.evidence.suspects.answers import Inputs, Outputs, Queryable
 from fedseal.evidence.suspects.building import Model, build_model, float_shapes
@@ -12,8 +14,9 @@ from fedseal.evidence.suspects.decoding import decoded
 from fedseal.evidence.suspects.functions import Function
 from fedseal.evidence.suspects.lazy_weights import LazyWeights
 from fedseal.evidence.suspects.matching import Copy, Reference, find_copies, shapes_of
-from fedseal.evidence.suspects.readings import Ask, ways_to_ask
+from fedseal.evidence.suspects.readings import Questioning
 from fedseal.evidence.suspects.stored_model import StoredModel, hash_of_files
+from fedseal.evidence.suspects.weight_files import from_checkpoint
 from fedseal.marks.challenge import Challenge
 from fedseal.models.build import BUILT_IN
 from fedseal.models.weights import load_weights
@@ -36,7 +39,7 @@ class Suspect:
         if self.stored.entries or not queryable:
             self.weights = LazyWeights(decoded(self.stored.entries, self.stored.config))
         self._checked = False
-        self._doubts: list[str] = []
+        self._doubts = list(self.stored.doubts)
 
     @cached_property
     def sha256(self) -> str | None:
@@ -72,7 +75,7 @@ class Suspect:
         except CannotCheck as error:
             doubts = [entry.doubt for entry in weights.entries.values() if entry.doubt]
             raise CannotCheck(" ".join([str(error), *doubts[:1]])) from None
-        self._note_doubts(found)
+        self._note_doubts(copy.everything if partial else copy for copy in found)
         return found
 
     def _holds_unadapted(self, reference: Reference) -> bool:
@@ -131,8 +134,7 @@ class Suspect:
         """Raises if a mark could have been missed, so that "not found" would be no answer."""
         if self._doubts:
             raise CannotCheck(
-                f"No mark was found in {self.name}, but it could not be read as it was trained. "
-                f"{self._doubts[0]}"
+                f"No mark was found in {self.name}, but one may have been missed. {self._doubts[0]}"
             )
 
     @property
@@ -151,17 +153,11 @@ class Suspect:
 
     def ways_to_ask(self, challenge: Challenge, model: Model | None) -> list[Ask]:
         """A function from images to classes for each reading of the suspect. Each is one try."""
-        if self._queryable:
-            return ways_to_ask(self._queryable, challenge, try_bytes=True)
-        runnable = self.runnable(model, challenge.shape, challenge.classes)
-        return [ask for each in runnable for ask in ways_to_ask(each, challenge, try_bytes=False)]
-
-    def questioner(self, challenge: Challenge, model: Model | None) -> Ask:
-        return ways_to_ask(
-            self._queryable or self.runnable(model, challenge.shape, challenge.classes)[0],
-            challenge.model_copy(update={"normalisation": None}),
-            False,
-        )[0]
+        own = [self._queryable] if self._queryable else None
+        each = own or self.runnable(model, challenge.shape, challenge.classes)
+        asked = [Questioning(copy, challenge, try_bytes=bool(own)) for copy in each]
+        self._doubts += [doubt for copy in asked for doubt in copy.doubts][:1]
+        return [ask for copy in asked for ask in copy.asks]
 
     def runnable(
         self, model: Model | None, shape: tuple[int, ...] | None = None, classes: int | None = None
@@ -178,6 +174,12 @@ class Suspect:
             )
         given = recorded["name"] if model is None else model
         built = build_model(given, shape, classes, self.require_weights(), recorded.get("width"))
+        if (
+            self.base is None
+            and lora.lora_pairs(self.require_weights())
+            and Path(str(given)).is_dir()
+        ):
+            self.base = Suspect(str(given), from_checkpoint(built.state_dict()))
         runnable: list[Queryable] = []
         for copy in self.copies(float_shapes(built)):
             built = build_model(built) if runnable else built

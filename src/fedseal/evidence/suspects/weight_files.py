@@ -1,7 +1,6 @@
 """One file of weights, told by its first bytes. Reading it runs no code."""
 
 import json
-from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,7 @@ from fedseal.errors import CannotCheck, FedsealError, first_line
 from fedseal.evidence.suspects.archives import read_archive
 from fedseal.evidence.suspects.checkpoints import load_checkpoint, tensors_in
 from fedseal.evidence.suspects.lazy_weights import LazyTensor, in_memory
-from fedseal.evidence.suspects.lazy_weights import require_finite as require_finite
-from fedseal.evidence.suspects.matching import find_copies
 from fedseal.evidence.suspects.stored_model import StoredModel
-from fedseal.models.layout import Shapes
-from fedseal.models.weights import Weights
 from fedseal.storage import require_known_version
 
 _PICKLED_MAGIC_NUMBER = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # opens files from before torch 1.6
@@ -88,18 +83,3 @@ def _read_tensor(path: Path, name: str) -> Tensor:
             return file.get_tensor(name)
     except SafetensorError as error:
         raise CannotCheck(f"{path} is truncated or damaged ({first_line(error)}).") from None
-
-
-def copies(
-    weights: Mapping[str, Tensor], wanted: Iterable[str], subject: str = "suspect"
-) -> list[Weights]:
-    names = dict.fromkeys(wanted, ())
-    found = find_copies(weights, names, any_shape=True, subject=subject)
-    return [dict(copy.everything) for copy in found]
-
-
-def fitting(models: list[Weights], wanted: Shapes, subject: str = "suspect") -> list[Weights]:
-    found = [m for m in models if all(m[name].shape == shape for name, shape in wanted.items())]
-    if not found:
-        find_copies({name: models[0][name] for name in wanted}, wanted, subject=subject)
-    return found

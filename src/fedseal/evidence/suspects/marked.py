@@ -1,0 +1,33 @@
+"""The tensors in which a key's mark lies, from a suspect in any form."""
+
+from fedseal.errors import CannotCheck
+from fedseal.evidence.suspects.lazy_weights import require_finite
+from fedseal.evidence.suspects.suspect import Suspect
+from fedseal.marks.weight_mark import Segment, WeightMark
+from fedseal.models.weights import Weights
+
+
+def marked_tensors(suspect: Suspect, mark: WeightMark) -> list[Weights]:
+    """Each reading of the mark's tensors and LoRA updates. Each is one try."""
+    plain = {segment.tensor: segment.shape for segment in mark.segments if not segment.factors}
+    copies = [dict(copy) for copy in suspect.copies(plain)] if plain else [{}]
+    adapted = [segment for segment in mark.segments if segment.factors]
+    updates = _updates(suspect, adapted) if adapted else [{}]
+    for weights in copies + updates:
+        for name, tensor in weights.items():
+            require_finite(name, tensor)
+    return [copy | update for copy in copies for update in updates]
+
+
+def _updates(suspect: Suspect, segments: list[Segment]) -> list[Weights]:
+    shapes, names = {}, {}
+    for segment in segments:
+        assert segment.factors
+        shapes |= segment.factors.shapes(segment.shape)
+        names[segment.factors.a] = segment.tensor
+    updates = suspect.lora_updates(shapes)
+    whole = [update for update in updates if names.keys() <= update.keys()]
+    if not whole:
+        lacking = names[min(names.keys() - max(updates, key=len).keys())]
+        raise CannotCheck(f"{suspect.name} lacks {lacking}, which holds a part of the mark.")
+    return [{name: update[a] for a, name in names.items()} for update in whole]
