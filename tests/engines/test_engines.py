@@ -1,23 +1,31 @@
 """Each fast path against its plain twin."""
 
 import copy
+import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support import TINY, assert_close, global_weights, run
+from support import TINY, assert_close, global_weights, run, sample
 from torch import nn
 
+from fedseal.data.examples import from_tensors
+from fedseal.engines import cpu_layers
 from fedseal.engines.batched import BatchedEngine
 from fedseal.engines.choice import choose_engine
 from fedseal.engines.reference import ReferenceEngine
-from fedseal.engines.stacked import StackedEngine
+from fedseal.engines.stacked import StackedEngine, why_not_stacked
 from fedseal.evidence.keys import Secrets
 from fedseal.experiment.loading import load_experiment, merged
 from fedseal.experiment.parties import SCHEMES
 from fedseal.experiment.setup import UserInputs, build_setup
-from fedseal.federation.training import Job
+from fedseal.federation.records import Phase, Plan
+from fedseal.federation.training import Job, Optimisation, Recipe
+from fedseal.models.architectures import CNN
 from fedseal.models.dropout import give_dropout_a_generator
+from fedseal.models.layout import find_layout
+from fedseal.models.weights import weights_of
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SIZES = 37, 1, 21, 6
@@ -126,3 +134,55 @@ def test_bf16_keeps_the_marks_and_stores_fp32(tmp_path, device):
     summary = run(tmp_path, {"precision": "bf16", "device": device})
     assert all(row["verified"] for row in summary["clients"]) and not summary["flagged"]
     assert global_weights(tmp_path)["fc1.weight"].dtype == torch.float32
+
+
+def plain_jobs(model, plans, **recipe):
+    data = from_tensors(*sample())
+    layout, sgd = find_layout(model, data.probe(), None), recipe.pop("sgd", Optimisation())
+    weights = weights_of(model, layout.head + layout.body)
+    jobs = [Job(Plan(n, 0, weights, plan), data.first(22 + n)) for n, plan in enumerate(plans)]
+    return SimpleNamespace(model=model, recipe=Recipe(layout, data.probe(), sgd, 0, **recipe)), jobs
+
+
+def frozen_front():
+    torch.manual_seed(0)
+    front = nn.Flatten(), nn.Linear(784, 16).requires_grad_(False)
+    return nn.Sequential(*front, nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 10))
+
+
+@pytest.mark.parametrize("first", [Phase("head", 1), Phase("all", 2)])
+@pytest.mark.parametrize("stacks", [False, True])
+def test_each_job_trains_through_its_own_phases(stacks, first):
+    head, body = Phase("head", 2), Phase("body", 1)
+    plans = [(first,), (head, body), (head, Phase("body", 3)), (head, Phase("all", 1), head)]
+    setup, jobs = plain_jobs(frozen_front(), plans)
+    arguments = setup.model, setup.recipe, 4
+    engine = StackedEngine(*arguments) if stacks else BatchedEngine(*arguments, True)
+    assert_trains_as_the_reference(engine, setup, jobs)
+
+
+def test_an_own_loss_keeps_the_threads_and_the_cached_features(two_threads):
+    seen, threads, model = [], set(), frozen_front()
+
+    def loss(outputs, targets):
+        threads.add(threading.current_thread())
+        return nn.functional.multi_margin_loss(outputs, targets)
+
+    model[2].register_forward_hook(lambda _, __, output: seen.append(len(output)))
+    own = {"loss": loss, "sgd": Optimisation(optimizer="adamw", lr=0.001)}
+    setup, jobs = plain_jobs(model, [(Phase("head", 10),)] * 4, **own)
+    engine = choose_engine("auto", model, setup.recipe, 4, True)
+    seen.clear()
+    list(engine.train(jobs))
+    assert sum(seen) == sum(len(job.data) for job in jobs)
+    assert threads and threading.main_thread() not in threads
+    assert_trains_as_the_reference(engine, setup, jobs)
+    assert "loss" in why_not_stacked(model, setup.recipe)
+
+
+def test_the_full_width_cnn_with_every_faster_layer(monkeypatch):
+    monkeypatch.setattr(cpu_layers, "is_intel", lambda: True)
+    torch.manual_seed(0)
+    setup, jobs = plain_jobs(CNN((1, 28, 28), 10), [(Phase("head", 1), Phase("body", 1))])
+    engine = BatchedEngine(setup.model, setup.recipe, 1, True)
+    assert_trains_as_the_reference(engine, setup, jobs, 2e-3)

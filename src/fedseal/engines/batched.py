@@ -33,6 +33,8 @@ def why_one_at_a_time(recipe: Recipe, in_memory: bool) -> str | None:
 
 
 class BatchedEngine(ReferenceEngine):
+    """Trains linear heads as one batch, and all else on a thread for each core."""
+
     name = "batched"
     group_size = 50
 
@@ -48,7 +50,7 @@ class BatchedEngine(ReferenceEngine):
         for _ in range(self._threads):
             own = copy_model(fast, share=recipe.layout.frozen)
             if on_cpu:
-                speed_up_layers(own)
+                speed_up_layers(own, recipe.example, around)
             self._trainer = Trainer(own, recipe, fused=True, around=around)
             self._spares.put(self._trainer)
         self._pool = ThreadPoolExecutor(self._threads, initializer=self._claim_cores)

@@ -6,7 +6,7 @@ from torch import nn
 
 from fedseal.engines.batched import BatchedEngine, why_one_at_a_time
 from fedseal.engines.reference import ReferenceEngine
-from fedseal.engines.stacked import StackedEngine
+from fedseal.engines.stacked import StackedEngine, why_not_stacked
 from fedseal.federation.training import Recipe
 from fedseal.models.copying import copy_model
 from fedseal.models.weights import device_of
@@ -21,8 +21,9 @@ def choose_engine(
     if name == "reference":
         return ReferenceEngine(copy_model(model), recipe)
     obstacle = why_one_at_a_time(recipe, in_memory)
-    if device_of(model).type == "cuda" and in_memory:
-        stacked = StackedEngine(model, recipe, clients)
+    may_stack = device_of(model).type == "cuda" and in_memory
+    if may_stack and not (obstacle := why_not_stacked(model, recipe)):
+        stacked = StackedEngine(model, recipe, clients, graphs=name == "graphs")
         if not (obstacle := stacked.obstacle()):
             return stacked
         stacked.close()
@@ -30,7 +31,7 @@ def choose_engine(
     if not obstacle:
         return engine
     # Stacked heads and channels-last convolutions still pay when clients must take turns.
-    if name == "batched" or engine.stacks_heads or any(p.ndim == 4 for p in model.parameters()):
+    if name != "auto" or engine.stacks_heads or any(p.ndim == 4 for p in model.parameters()):
         log.info("Clients train one after another, because %s.", obstacle)
         return engine
     engine.close()

@@ -13,6 +13,8 @@ Result = TypeVar("Result")
 
 
 class ReferenceEngine:
+    """Trains one client after another. The other engines are tested against it."""
+
     name = "reference"
 
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:

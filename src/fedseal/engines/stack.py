@@ -1,7 +1,6 @@
 """Many clients' copies of a model as one, each tensor with a first axis for the client."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -9,31 +8,30 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn import functional as F
 
-from fedseal.errors import first_line
+from fedseal.engines.graphs import GraphRecorder, Step
 from fedseal.federation.records import Phase
 from fedseal.federation.training import Recipe
 from fedseal.models.layout import set_part
 from fedseal.models.weights import Weights, logits, tensors_of
 
-log = logging.getLogger("fedseal")
-Step = Callable[[Tensor, Tensor, Tensor], None]
-"""Takes inputs and labels, as (client, example, ...), and which clients the step counts for."""
-
 
 class Stack:
     """Its tensors never move in memory, so that a recorded step can be replayed in every round."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, clients: int) -> None:
-        self._model, self._recipe = model, recipe
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, clients: int, recorder: GraphRecorder | None
+    ) -> None:
+        self._model, self._recipe, self._recorder = model, recipe, recorder
         self._weights = {
             name: tensor.detach().expand(clients, *tensor.shape).clone()
             for name, tensor in tensors_of(model).items()
+            if name not in recipe.layout.frozen
         }
         self._velocity = {
             name: torch.zeros_like(self._weights[name]) for name in recipe.layout.trained
         }
         self._buffers = [name for name, _ in model.named_buffers() if name in self._weights]
-        self._graphs: dict[tuple[str, int], Step] = {}
+        self._graphs: dict[str, Step] = {}
         self._phases: Sequence[Phase] = ()
 
     def begin(self, weights: Sequence[Weights], phases: Sequence[Phase]) -> None:
@@ -51,13 +49,14 @@ class Stack:
         ]
 
     def step(self, inputs: Tensor, labels: Tensor, active: Tensor) -> None:
-        # A penalty copies its key from the host, which a graph cannot record.
-        if not inputs.is_cuda or any(phase.penalty for phase in self._phases):
+        # A graph fits one length of batch, and cannot record a penalty's copy from the host.
+        is_usual = inputs.shape[1] == self._recipe.sgd.batch_size
+        if not (self._recorder and is_usual) or any(phase.penalty for phase in self._phases):
             return self._step(inputs, labels, active)
-        kind = self._phases[0].part, inputs.shape[1]
-        if kind not in self._graphs:
-            self._graphs[kind] = _recorded(self._step, inputs, labels, active)
-        return self._graphs[kind](inputs, labels, active)
+        part = self._phases[0].part
+        if part not in self._graphs:
+            self._graphs[part] = self._recorder.record(self._step, inputs, labels, active)
+        return self._graphs[part](inputs, labels, active)
 
     def _loss(self, weights: Weights, inputs: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(
@@ -91,27 +90,3 @@ class Stack:
 
 def _keep_where(active: Tensor, stored: Tensor, updated: Tensor) -> None:
     torch.where(active.view(-1, *[1] * (stored.ndim - 1)), updated, stored, out=stored)
-
-
-def _recorded(step: Step, inputs: Tensor, labels: Tensor, active: Tensor) -> Step:
-    """The step as a CUDA graph, which launches all its kernels at once."""
-    slots = inputs.clone(), labels.clone(), torch.zeros_like(active)  # so warming up moves nobody
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    try:
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(3):
-                step(*slots)
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph):
-            step(*slots)
-    except RuntimeError as error:
-        log.info("Steps run without CUDA graphs (%s).", first_line(error))
-        return step
-
-    def replay(*values: Tensor) -> None:
-        for slot, value in zip(slots, values):
-            slot.copy_(value)
-        graph.replay()
-
-    return replay

@@ -79,7 +79,7 @@ class Experiment(Settings):
     version: Literal[1] = 1
     seed: int = 0
     device: str = "auto"
-    engine: Literal["auto", "reference", "batched"] = "auto"
+    engine: Literal["auto", "reference", "batched", "graphs"] = "auto"
     precision: Literal["fp32", "bf16"] = "fp32"
     data: Data = Data()
     model: Model = Model()

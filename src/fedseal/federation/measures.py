@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fedseal.data.examples import Examples
 from fedseal.errors import FedsealError, first_line
-from fedseal.federation.training import INFERENCE_BATCH, Measure, Trainer
+from fedseal.federation.training import Measure, Trainer
 from fedseal.models.calls import tensors_in
 
 _JOINED_BYTES = 1 << 28
@@ -32,7 +32,7 @@ def measure(
     losses, metrics = [], []
     held: list[_Batch] = []
     held_bytes = 0
-    batches = torch.arange(len(data)).split(INFERENCE_BATCH)
+    batches = torch.arange(len(data)).split(trainer.inference_batch)
     for batch in batches:
         if features:
             pair = trainer.head_outputs([feature[batch] for feature in features])

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from fedseal.settings import Settings
@@ -25,8 +26,22 @@ class Optimisation(Settings):
     proximal: float = Field(default=0.0, ge=0)
 
 
+Factors = list[tuple[Tensor, Tensor]]
+
+
+def factors_wanted_for(weight: Tensor) -> Factors | None:
+    """Where a layer may put its weight's gradient as two matrices, in place of their product.
+
+    SGD can add such a product without storing it, which saves a wide layer most of its time.
+    """
+    return getattr(weight, "gradient_factors", None)
+
+
 class LocalOptimiser:
-    """Steps some parameters through one phase. FedProx pulls only those that are `shared`."""
+    """Steps some parameters through one phase. FedProx pulls only those that are `shared`.
+
+    It calls PyTorch's functional forms: the classes take as long as a small model's whole step.
+    """
 
     def __init__(
         self,
@@ -43,11 +58,12 @@ class LocalOptimiser:
             at: self._exact[at].clone() for at, p in enumerate(parameters) if id(p) in pulled
         }
         self._velocity: dict[int, Tensor] = {}
-        self._adamw = None
-        if settings.optimizer == "adamw":
-            self._adamw = torch.optim.AdamW(
-                self._exact, settings.lr, weight_decay=settings.weight_decay, fused=fused
-            )
+        self._factors: dict[int, Factors] = {}
+        for at, parameter in enumerate(parameters):
+            if fused and settings.optimizer == "sgd" and not settings.proximal:
+                self._factors[at] = []
+            vars(parameter)["gradient_factors"] = self._factors.get(at)
+        self._moments: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
     def step(self, loss: Tensor) -> None:
         if not loss.requires_grad:  # this batch did not pass through the part being trained
@@ -56,15 +72,16 @@ class LocalOptimiser:
             parameter.grad = None
         loss.backward()
         with torch.no_grad():
+            for at, factors in self._factors.items():
+                if factors:
+                    self._descend_by_factors(at, factors)
             gradients = {
                 at: self._gradient(at, parameter.grad)
                 for at, parameter in enumerate(self._parameters)
                 if parameter.grad is not None
             }
-            if self._adamw:
-                for at, exact in enumerate(self._exact):
-                    exact.grad = gradients.get(at)
-                self._adamw.step()
+            if gradients and self._settings.optimizer == "adamw":
+                self._adamw(gradients)
             elif gradients:
                 self._descend(gradients)
             for parameter, exact in zip(self._parameters, self._exact):
@@ -77,8 +94,47 @@ class LocalOptimiser:
             gradient.add_(self._exact[at] - self._anchors[at], alpha=self._settings.proximal)
         return gradient
 
+    def _descend_by_factors(self, at: int, factors: Factors) -> None:
+        settings, parameter, weight = self._settings, self._parameters[at], self._exact[at]
+        if len(factors) > 1 or parameter.grad is not None:  # the weight has several uses
+            total = sum(left @ right for left, right in factors)
+            parameter.grad = total + (0 if parameter.grad is None else parameter.grad)
+        elif settings.momentum:
+            if at not in self._velocity:
+                self._velocity[at] = torch.zeros_like(weight)
+            velocity = self._velocity[at].addmm_(*factors[0], beta=settings.momentum)
+            if settings.weight_decay:
+                velocity.add_(weight, alpha=settings.weight_decay)
+            weight.add_(velocity, alpha=-settings.lr)
+        else:
+            kept = 1 - settings.lr * settings.weight_decay
+            weight.addmm_(*factors[0], beta=kept, alpha=-settings.lr)
+        factors.clear()
+
+    def _adamw(self, gradients: dict[int, Tensor]) -> None:
+        for at in gradients.keys() - self._moments.keys():
+            like = self._exact[at]
+            steps = torch.zeros((), device=like.device if self._fused else None)
+            self._moments[at] = torch.zeros_like(like), torch.zeros_like(like), steps
+        means, squares, counts = map(list, zip(*(self._moments[at] for at in gradients)))
+        adamw(
+            [self._exact[at] for at in gradients],
+            list(gradients.values()),
+            means,
+            squares,
+            [],
+            counts,
+            fused=self._fused,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self._settings.lr,
+            weight_decay=self._settings.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
     def _descend(self, gradients: dict[int, Tensor]) -> None:
-        """The functional form, because the class takes as long as a small model's whole step."""
         settings = self._settings
         if settings.momentum:
             for at in gradients.keys() - self._velocity.keys():

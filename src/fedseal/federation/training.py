@@ -15,7 +15,7 @@ from fedseal.errors import FedsealError, first_line
 from fedseal.federation.optimisers import LocalOptimiser
 from fedseal.federation.optimisers import Optimisation as Optimisation
 from fedseal.federation.records import Plan
-from fedseal.models.calls import Inputs, call, field_of, map_tensors, placer, widened
+from fedseal.models.calls import Inputs, call, field_of, map_tensors, placer, tensors_in, widened
 from fedseal.models.cut import find_cut
 from fedseal.models.dropout import give_dropout_a_generator
 from fedseal.models.layout import Layout, set_part
@@ -23,7 +23,6 @@ from fedseal.models.weights import Weights, device_of, load_weights, logits, ten
 from fedseal.randomness import derive_seed, generator, seeded
 
 FEATURE_BYTES = 1 << 30
-INFERENCE_BATCH = 64
 Measure = Callable[[Any, Any], Any]
 """A loss or a metric: from a batch's outputs and targets to one number."""
 
@@ -83,6 +82,9 @@ class Trainer:
         self.model, self.recipe, self._fused, self._around = model, recipe, fused, around
         self.device, self._dropout = device_of(model), give_dropout_a_generator(model)
         self._place, self._tensors = placer(model), tensors_of(model)
+        has_images = any(tensor.ndim > 3 for tensor in tensors_in(recipe.example))
+        # Activations of a few images stay in the processor's cache.
+        self.inference_batch = 32 if has_images and self.device.type == "cpu" else 64
         self.cut = None
         if not recipe.uses_own_loss:
             with around():
@@ -173,7 +175,7 @@ class Trainer:
             return None
         self.model.eval()
         pieces: list[tuple[Tensor, ...]] = []
-        for inputs, targets in map(data.pairs, torch.arange(len(data)).split(INFERENCE_BATCH)):
+        for inputs, targets in map(data.pairs, torch.arange(len(data)).split(self.inference_batch)):
             if not isinstance(targets, Tensor):
                 return None
             with self.forward_pass():
@@ -196,7 +198,7 @@ class Trainer:
         if features:
             return logits(self.head_outputs(features)[0]).argmax(1).cpu()
         with self.forward_pass():
-            batches = map(self._place, data.batches(INFERENCE_BATCH))
+            batches = map(self._place, data.batches(self.inference_batch))
             scores = [logits(call(self.model, inputs)) for inputs in batches]
         return torch.cat(scores).argmax(1).cpu()
 
