@@ -1,5 +1,6 @@
 """`Fingerprinter`: a copy of its own for each recipient, on record before it leaves."""
 
+import logging
 import math
 import os
 import unicodedata
@@ -20,10 +21,11 @@ from fedseal.fingerprints.marking import (
     require_numbers,
     tensor_hashes,
 )
-from fedseal.fingerprints.offsets import NoiseStream, with_offset
+from fedseal.fingerprints.offsets import CHUNK, NoiseStream, with_offset
 from fedseal.fingerprints.writing import WritableFolder
 from fedseal.models.weights import Weights
 
+log = logging.getLogger("fedseal")
 MAX_NAME_LENGTH = 200
 
 
@@ -63,6 +65,7 @@ class Fingerprinter:
         self.folder = Path(folder)
         self._frozen = (frozen,) if isinstance(frozen, str) else tuple(frozen)
         self._last: _Hashed | None = None
+        self._has_warned = False
         self._kept = WritableFolder(self.folder, secret)
         self._kept.change_settings(strength=strength, budget_mb=budget_mb)
 
@@ -118,6 +121,13 @@ class Fingerprinter:
             restored[key] = move.add_(sent[key].detach().to(upload.device)).to(upload.dtype)
         if not copies.keys() & mean.keys():
             raise FedsealError(f"The upload has none of the tensors sent, such as {min(copies)}.")
+        largest = max(copies.keys() & mean.keys(), key=lambda key: copies[key].numel())
+        if not self._has_warned and _lacks_offset(mean[largest], copies[largest], sent[largest]):
+            self._has_warned = True
+            log.warning(
+                "An upload has lost most of its offset, so taking that off adds noise. A client "
+                "must return the copy's weights, and a server must restore before it clips."
+            )
         return restored
 
     def calibrate(
@@ -231,6 +241,13 @@ def _same(first: Weights, second: Mapping[str, Tensor]) -> bool:
         tensor.dtype == second[name].dtype and torch.equal(tensor, second[name].cpu())
         for name, tensor in first.items()
     )
+
+
+def _lacks_offset(upload: Tensor, copy: Tensor, sent: Tensor) -> bool:
+    upload, copy, sent = (t.detach().flatten()[:CHUNK].cpu().double() for t in (upload, copy, sent))
+    offset, move = copy - sent, upload - sent
+    doubt = 4 * move.norm() * offset.norm() / math.sqrt(len(offset))
+    return bool(move @ offset + doubt < offset @ offset / 2)
 
 
 def _precise(tensor: Tensor) -> Tensor:

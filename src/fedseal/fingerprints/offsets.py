@@ -7,6 +7,7 @@ all machines. Issued copies depend on each byte of this: a change needs a new fo
 """
 
 import math
+import threading
 from functools import cache
 from statistics import NormalDist
 
@@ -22,6 +23,18 @@ _STEP_WIDTH = 0.25
 _VALUES_PER_AES_BLOCK = 4
 CHUNK = 1 << 15  # small enough that every intermediate array stays in the processor's cache
 _ZEROS = memoryview(bytes(4 * CHUNK))
+
+
+class _Scratch(threading.local):
+    """Buffers for one chunk. Allocating them each time would double the cost."""
+
+    def __init__(self) -> None:
+        self.stream = bytearray(4 * CHUNK + 16)
+        words = np.frombuffer(self.stream, "<i4")
+        self.arrays = words, np.empty(CHUNK, np.intp), np.empty(CHUNK, np.float32)
+
+
+_scratch = _Scratch()
 
 
 @cache
@@ -53,9 +66,11 @@ class NoiseStream:
         """Write the next values into a flat float32 array."""
         for start in range(0, len(values), CHUNK):
             part = values[start : start + CHUNK]
-            words = np.frombuffer(self._cipher.update(_ZEROS[: 4 * len(part)]), "<i4")
-            _quantiles().take(words & (_LEVELS - 1), out=part, mode="wrap")
-            steps = (words >> 16).astype(np.float32)
+            words, levels, steps = (array[: len(part)] for array in _scratch.arrays)
+            self._cipher.update_into(_ZEROS[: 4 * len(part)], _scratch.stream)
+            np.bitwise_and(words, _LEVELS - 1, out=levels)
+            _quantiles().take(levels, out=part, mode="wrap")
+            np.right_shift(words, 16, out=steps, casting="unsafe")
             steps *= np.float32(_STEP_WIDTH / _LEVELS)
             part += steps
 

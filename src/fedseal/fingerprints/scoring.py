@@ -110,7 +110,7 @@ def _scored(
         model = residual.marking.id
         if not secrets.get(model):
             continue
-        weights = _weights(residual)
+        weights = precision_of(residual)
         size = residual.values[0].numel()
         length = math.ceil(size * share / blocks)
         first = draw.randrange(size - length + 1)
@@ -139,7 +139,7 @@ def _scored(
     return scores
 
 
-def _weights(residual: Residual) -> Tensor:
+def precision_of(residual: Residual) -> Tensor:
     """One over each value's variance, so that rows and columns that tuning moved count less."""
     squares, kept = residual.values.square(), residual.kept
 
