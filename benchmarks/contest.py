@@ -4,14 +4,15 @@ import time
 from contextlib import closing
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import torch
 
 from fedseal.engines.choice import choose_engine
-from fedseal.evidence.keys import Secrets
+from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.evaluation import Evaluator
 from fedseal.experiment.loading import load_experiment, merged
-from fedseal.experiment.parties import SCHEMES
+from fedseal.experiment.parties import make_parties
 from fedseal.experiment.runner import train_round
 from fedseal.experiment.setup import UserInputs, build_setup
 from fedseal.experiment.timing import Timing
@@ -30,12 +31,13 @@ def sampled(setup, round):
 def ours(setup):
     """A contender trains a round each time it is asked, and gives a function for its accuracy."""
     experiment = setup.experiment
-    parties = SCHEMES[experiment.scheme.name](setup, Secrets(None, experiment.seed))
     engine = choose_engine(
         experiment.engine, setup.model, setup.recipe, len(sampled(setup, 0)), True
     )
-    evaluator = Evaluator(setup, parties, engine)
-    with closing(engine):
+    with closing(engine), TemporaryDirectory() as folder:
+        parties = make_parties(setup, RunDirectory(folder))
+        parties.open()
+        evaluator = Evaluator(parties, engine)
         while True:
             clients = sampled(setup, parties.server.round)
             train_round(parties, engine, clients, Timing(Path()))

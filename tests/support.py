@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from http.server import ThreadingHTTPServer
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import FunctionType, ModuleType
 
 import torch
@@ -18,8 +19,9 @@ import fedseal
 from fedseal.cli import app
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.loading import load_experiment, merged
+from fedseal.experiment.parties import make_parties
 from fedseal.experiment.runner import execute
-from fedseal.experiment.setup import UserInputs
+from fedseal.experiment.setup import UserInputs, build_setup
 from fedseal.models.build import Blueprint
 
 ROOT = Path(__file__).parent.parent
@@ -61,6 +63,15 @@ def run(folder, *changes, base=TINY, resume=False, **own):
     """As `fedseal.run`, without the report, which takes longer than a tiny run."""
     experiment = load_experiment(merged(base, *changes))
     return execute(experiment, RunDirectory(folder), resume, UserInputs(**own), report=False)
+
+
+def parties_of(*changes, base=TINY, **own):
+    """A simulation's enrolled server and clients, before the first round."""
+    setup = build_setup(load_experiment(merged(base, *changes)), UserInputs(**own))
+    with TemporaryDirectory() as folder:
+        parties = make_parties(setup, RunDirectory(folder))
+        parties.open()
+    return parties
 
 
 def cli(*words):
@@ -125,11 +136,15 @@ def serving(handler):
 
 
 def reachable(root):
-    """Every object that can be reached from this one through data."""
+    """Every object that can be reached from this one through data, closures included."""
     found, waiting = {}, [root]
     while waiting:
         item = waiting.pop()
-        if id(item) not in found and not isinstance(item, type | ModuleType | FunctionType):
-            found[id(item)] = item
+        if id(item) in found or isinstance(item, type | ModuleType):
+            continue
+        found[id(item)] = item
+        if isinstance(item, FunctionType):  # but not its globals, through which all is reachable
+            waiting += [item.__closure__, item.__defaults__, item.__kwdefaults__]
+        else:
             waiting += gc.get_referents(item)
     return found.values()

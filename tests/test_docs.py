@@ -11,7 +11,7 @@ from support import ROOT, cli
 
 import fedseal
 from fedseal.experiment.loading import PRESETS, load_experiment
-from fedseal.experiment.settings import Experiment
+from fedseal.experiment.settings import experiment_type
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SMALL = "data.source=sample data.max_per_client=20 data.max_test=50 model.width=16"
@@ -57,13 +57,13 @@ def test_excerpts_are_from_the_examples_and_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("benchmarks/*.toml")), ids=lambda file: file.name)
 def test_the_recorded_runs_are_valid_experiments_that_the_results_name(file):
-    assert load_experiment(file) != Experiment()
+    assert load_experiment(file) != load_experiment({})
     assert f"benchmarks/{file.name}" in (ROOT / "docs/results.md").read_text(encoding="utf-8")
 
 
 def test_every_setting_preset_and_public_name_is_in_the_manual():
     settings = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
-    names = [name.rpartition(".")[2] for name in Experiment.names()]
+    names = [name.rpartition(".")[2] for name in experiment_type().names()]
     assert [n for n in (*names, *PRESETS) if not re.search(rf"[`\[]{n}[`\]]", settings)] == []
     guide = (ROOT / "docs/own-model.md").read_text(encoding="utf-8")
     assert all(f"`{name}`" in guide and getattr(fedseal, name) for name in fedseal.__all__)

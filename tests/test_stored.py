@@ -9,7 +9,7 @@ from support import cli, key, summary_of
 import fedseal
 from fedseal.experiment.directory import RunDirectory
 
-RUNS = sorted(Path(__file__).parent.glob("stored/*/*"))
+RUNS = sorted(Path(__file__).parent.glob("stored/v1/*"))
 pytestmark = pytest.mark.parametrize("stored", RUNS, ids=lambda p: f"{p.parent.name}-{p.name}")
 
 

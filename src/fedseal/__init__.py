@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fedseal.fingerprints.issuing import Fingerprinter as Fingerprinter
     from fedseal.fingerprints.tracing import trace as trace
     from fedseal.loops.checks import check_model as check_model
-    from fedseal.loops.robwe_client import RobWEClient as RobWEClient
+    from fedseal.loops.client import RobWEClient as RobWEClient
     from fedseal.loops.robwe_server import RobWEServer as RobWEServer
     from fedseal.loops.sanitizer import Sanitizer as Sanitizer
 
@@ -27,7 +27,7 @@ _HOMES = {
     "CannotCheck": "errors",
     "FedsealError": "errors",
     "Fingerprinter": "fingerprints.issuing",
-    "RobWEClient": "loops.robwe_client",
+    "RobWEClient": "loops.client",
     "RobWEServer": "loops.robwe_server",
     "Sanitizer": "loops.sanitizer",
     "Verdict": "evidence.verdict",

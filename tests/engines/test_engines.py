@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import TINY, assert_close, global_weights, run, sample
+from support import assert_close, global_weights, parties_of, run, sample
 from torch import nn
 
 from fedseal.data.examples import from_tensors
@@ -16,10 +16,6 @@ from fedseal.engines.batched import BatchedEngine
 from fedseal.engines.choice import choose_engine
 from fedseal.engines.reference import ReferenceEngine
 from fedseal.engines.stacked import StackedEngine, why_not_stacked
-from fedseal.evidence.keys import Secrets
-from fedseal.experiment.loading import load_experiment, merged
-from fedseal.experiment.parties import SCHEMES
-from fedseal.experiment.setup import UserInputs, build_setup
 from fedseal.federation.records import Phase, Plan
 from fedseal.federation.training import Job, Optimisation, Recipe
 from fedseal.models.architectures import CNN
@@ -40,9 +36,8 @@ CASES = {
 
 
 def unequal_jobs(changes, model=None):
-    experiment = load_experiment(merged(TINY, {"data.partition": "iid"}, changes))
-    setup = build_setup(experiment, UserInputs(model))
-    parties = SCHEMES[experiment.scheme.name](setup, Secrets(None, 0))
+    parties = parties_of({"data.partition": "iid"}, changes, model=model)
+    setup = parties.setup
     return setup, [
         Job(client.plan(parties.server.broadcast()), data.subset(torch.arange(size)))
         for client, data, size in zip(parties.clients, setup.shares, SIZES)

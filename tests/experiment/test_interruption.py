@@ -15,7 +15,7 @@ from torch import nn
 from fedseal import FedsealError
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.loading import merged
-from fedseal.federation.server import Server
+from fedseal.parties.server import Server
 
 THREE = {"federation": {"clients": 3, "fraction": 0.7, "rounds": 3}, "data.max_per_client": 20}
 SCHEMES = {

@@ -4,12 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import TINY, assert_close
+from support import assert_close, parties_of
 
-from fedseal.evidence.keys import Secrets
-from fedseal.experiment.loading import load_experiment, merged
-from fedseal.experiment.parties import SCHEMES
-from fedseal.experiment.setup import UserInputs, build_setup
 from fedseal.federation.training import Job, Trainer
 
 NAME = "fc1.weight"
@@ -20,10 +16,9 @@ class Round:
 
     def __init__(self, scheme="fedavg", **screening):
         changes = {"scheme.name": scheme, "screening": screening, "sanitizer.recovery_steps": 1}
-        setup = build_setup(load_experiment(merged(TINY, changes)), UserInputs())
-        parties = SCHEMES[scheme](setup, Secrets(None, 0))
-        self.server, trainer = parties.server, Trainer(setup.model, setup.recipe)
-        self.sent = self.server.broadcast()
+        parties = parties_of(changes)
+        self.server, self.sent = parties.server.half, parties.server.broadcast()
+        trainer = Trainer(parties.setup.model, parties.setup.recipe)
         self.uploads = [
             client.upload(0, trainer.train(Job(client.plan(self.sent), data)), len(data))
             for client, data in zip(parties.clients[:3], parties.data)

@@ -111,7 +111,7 @@ def sanitizing(folder, **options):
 def test_a_bad_reply_costs_sanitizer_that_upload_alone(tmp_path, fault):
     strategy = sanitizing(tmp_path, relearning_steps=1)
     strategy.start(Grid(sanitizer_app.client, tmp_path, fault), num_rounds=1)
-    searches = RunDirectory(tmp_path / "server").checkpoint()["searches"]
+    searches = RunDirectory(tmp_path / "server").checkpoint()["server"]["searches"]
     assert [client for client, _ in searches] == [1, 2]
     assert [file.name for file in tmp_path.glob("0/keys/*")] == ["client-0.key"]
 

@@ -13,18 +13,20 @@ def run(
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in DIR.")] = False,
 ) -> None:
     """Simulate a federation, and write its models, keys and report."""
+    from fedseal.evidence.keys import load_key
     from fedseal.experiment.directory import RunDirectory
 
     summary = train(experiment, folder, overrides or [], resume)
     directory = RunDirectory(folder)
     out.print(f"Report: {directory.report_file}")
     if summary["registry_digest"]:
-        model = folder / "client-0.safetensors" if summary["head"] else directory.global_model
+        is_personal = directory.head(0).exists()
+        model = folder / "client-0.safetensors" if is_personal else directory.global_model
         out.print("Next:")
-        if summary["head"]:
+        if is_personal:
             out.print(f"  {command_line('export', folder, '--client', 0, '--out', model)}")
         options = ["--key", directory.key(0), "--registry", directory.registry_file]
-        if summary["scheme"] == "sanitizer" and ":" in summary["model"]["name"]:
+        if load_key(directory.key(0)).challenge and ":" in summary["model"]["name"]:
             options += ["--model", summary["model"]["name"]]
         out.print(f"  {command_line('verify', model, *options)}")
     else:

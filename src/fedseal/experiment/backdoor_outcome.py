@@ -13,10 +13,13 @@ from torch.optim.swa_utils import update_bn
 from fedseal.data.examples import Examples
 from fedseal.evidence.queries import answering, ask_challenge, ask_environment, detection_rate
 from fedseal.evidence.statistics import THRESHOLD
-from fedseal.experiment.backdoors import Backdoors
+from fedseal.experiment.backdoors import Backdoors, save_trigger
+from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.setup import SimulationSetup
+from fedseal.federation.server import ServerHalf
 from fedseal.models.weights import Weights, device_of, load_weights, weights_of
 from fedseal.schemes.sanitizer.pipeline import SanitizerPipeline
+from fedseal.schemes.sanitizer.server import SanitizerServerHalf
 
 Row = dict[str, Any]
 AnswersOf = Callable[[Weights, Examples], Tensor]
@@ -36,6 +39,24 @@ def after_round(backdoors: Backdoors, answers: AnswersOf, weights: Weights) -> R
     test = backdoors.setup.test.first(_CURVE_EXAMPLES)
     rates = backdoors.attack_success(partial(answers, weights), test, _CURVE_TRIGGERS)
     return _means(rates, "asr") if rates else {}
+
+
+def save_findings(directory: RunDirectory, setup: SimulationSetup, server: ServerHalf) -> None:
+    """If the server removed backdoors: the triggers that it found, and the model as it was."""
+    if isinstance(server, SanitizerServerHalf):
+        for client, finding in server.pipeline.findings.items():
+            save_trigger(directory.trigger(client, recovered=True), finding.trigger)
+        load_weights(setup.model, server.unsanitised)
+        directory.save_model(directory.undefended_model, setup.model, setup.blueprint)
+
+
+def measure(backdoors: Backdoors, answers: AnswersOf, server: ServerHalf, rows: list[Row]) -> Row:
+    """The summary's entries on the backdoors and, if the server removed them, on its work."""
+    found = try_backdoors(backdoors, answers, server.weights, rows)
+    if isinstance(server, SanitizerServerHalf):
+        models = server.weights, server.unsanitised
+        found |= query_marks(backdoors, answers, *models, server.pipeline, rows)
+    return found
 
 
 def try_backdoors(
@@ -71,9 +92,7 @@ def query_marks(
     false_claims = targets_right = 0
     for row, key in zip(rows, pipeline.keys):
         assert key.challenge
-        tally = ask_challenge(ask, key.challenge)
-        row |= {"verified": tally.p_value <= THRESHOLD, "p_value": tally.p_value}
-        row |= {"match_rate": tally.rate, **ask_environment(ask, key)}
+        row |= ask_environment(ask, key)
         finding = pipeline.findings.get(row["id"])
         row["trigger_found"] = bool(finding and finding.is_clear)
         row["recovered_target"] = key.trigger.target if key.trigger else None
@@ -82,7 +101,7 @@ def query_marks(
             row["wdr_true_trigger"] = detection_rate(ask, key.challenge, true, true.target)
             targets_right += true.target == row["recovered_target"]
         false_claims += ask_challenge(ask_before, key.challenge).p_value <= THRESHOLD
-    found = _means(rows, "match_rate", "wdr", "wdr_bare", "wdr_decoy", "wdr_true_trigger")
+    found = _means(rows, "wdr", "wdr_bare", "wdr_decoy", "wdr_true_trigger")
     found["triggers_found"] = sum(row["trigger_found"] for row in rows)
     found |= {"targets_right": targets_right, "false_claims": false_claims}
     if not setup.experiment.sanitizer.alters_uploads:

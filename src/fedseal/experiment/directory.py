@@ -12,24 +12,27 @@ from torch import nn
 
 from fedseal.errors import FedsealError
 from fedseal.evidence.keys import key_name
-from fedseal.experiment.loading import differences, load_experiment, to_toml
+from fedseal.experiment.loading import Tree, fixed_settings, load_experiment, to_toml
 from fedseal.experiment.settings import Experiment
 from fedseal.models.build import BUILT_IN, Blueprint
 from fedseal.models.weights import Weights
+from fedseal.parties.checkpoint import CHECKPOINT_FILE, REGISTRY_FILE, read_checkpoint
+from fedseal.parties.frozen import FROZEN_FILE
 from fedseal.storage import (
-    pack,
     read_bytes,
     read_json,
     tensors_from_bytes,
     tensors_to_bytes,
-    unpack,
     write_atomically,
 )
 
-_MAY_CHANGE = ("federation.rounds", "sanitizer.relearning_steps", "device", "engine")
+# A run of the first release may need these to go on. Later checkpoints record them themselves.
+_FOR_UNCLEAR_DATA = ("data.unseen_classes", "data.subfolders", "data.channels", "data.pixel_max")
 
 
 class RunDirectory:
+    """The folder of one run."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self.experiment_file = self.path / "experiment.toml"
@@ -38,12 +41,14 @@ class RunDirectory:
         self.attacks_file = self.path / "attacks.json"
         self.attacks_plot = self.path / "attacks.png"
         self.report_file = self.path / "report.html"
-        self.registry_file = self.path / "registry.json"
+        self.registry_file = self.path / REGISTRY_FILE
         self.keys = self.path / "keys"
+        self.fingerprints = self.keys / "fingerprints"
         self.global_model = self.path / "models" / "global.safetensors"
         self.undefended_model = self.path / "models" / "undefended.safetensors"
         self._metrics_file = self.path / "metrics.jsonl"
-        self._checkpoint_file = self.path / "checkpoint.safetensors"
+        self._checkpoint_file = self.path / CHECKPOINT_FILE
+        self._frozen_file = self.path / FROZEN_FILE
 
     @property
     def results(self) -> list[Path]:
@@ -62,7 +67,9 @@ class RunDirectory:
     def owns(self, file: Path) -> bool:
         own = [path.resolve() for path in vars(self).values() if path != self.path]
         is_head = file.name.startswith("head-") and file.with_name("global.safetensors").exists()
-        return is_head or file.resolve() in own
+        return (
+            is_head or file.resolve() in own or file.resolve().is_relative_to(self.keys.resolve())
+        )
 
     def admit(self, experiment: Experiment, resume: bool) -> None:
         """Refuse to mix this run with whatever the folder holds."""
@@ -77,15 +84,20 @@ class RunDirectory:
                 f"{self.path} already holds a run, whose keys could not be made again. "
                 "Add --resume to go on with it, or choose another folder."
             )
-        changed = differences(self.experiment(), experiment)
-        if named := [
-            f"{name} was {old} and is now {new}"
-            for name, (old, new) in changed.items()
-            if name not in _MAY_CHANGE
+        stored = fixed_settings(self.experiment())
+        before = {name: value for name, value in stored.items() if name not in _FOR_UNCLEAR_DATA}
+        self.require_settings(before, experiment, f"Resume with {self.experiment_file}")
+
+    def require_settings(self, before: Tree, experiment: Experiment, remedy: str) -> None:
+        now = fixed_settings(experiment)
+        if changed := [
+            f"{name} was {old} and is now {now[name]}"
+            for name, old in before.items()
+            if now.get(name, old) != old
         ]:
             raise FedsealError(
-                f"Cannot resume {self.path} with other settings: {'; '.join(named)}. "
-                f"Resume with {self.experiment_file}, or start in a new folder."
+                f"Cannot resume {self.path} with other settings: {'; '.join(changed)}. "
+                f"{remedy}, or start in a new folder."
             )
 
     @contextmanager
@@ -147,11 +159,7 @@ class RunDirectory:
         write_atomically(self._metrics_file, "".join(f"{line}\n" for line in lines))
 
     def checkpoint(self) -> Any:
-        path = self._checkpoint_file
-        return unpack(read_bytes(path, "checkpoint"), str(path)) if path.exists() else None
-
-    def save_checkpoint(self, state: Any) -> None:
-        write_atomically(self._checkpoint_file, pack(state), secret=True)
+        return read_checkpoint(self.path)
 
     def save_model(self, path: Path, model: nn.Module, blueprint: Blueprint) -> None:
         about: dict[str, Any] = {}
@@ -160,7 +168,7 @@ class RunDirectory:
         write_atomically(path, tensors_to_bytes(model.state_dict(), about))
 
     def personalised(self, client: int) -> tuple[Weights, dict[str, Any]]:
-        """The global model under the client's own head, where it has one."""
+        """The global model under whatever the client has of its own: a head, or a whole copy."""
         weights, about = _read_model(self.global_model)
         if self.head(client).exists() or self.head(0).exists():
             weights |= _read_model(self.head(client))[0]
@@ -177,5 +185,6 @@ def export(run: str | os.PathLike[str], client: int, out: str | os.PathLike[str]
     directory.require_client(client)
     if target.suffix == ".key" or directory.owns(target):
         raise FedsealError(f"{target} would replace a key or a file of the run. Choose another.")
-    write_atomically(target, tensors_to_bytes(*directory.personalised(client)))
+    content = tensors_to_bytes(*directory.personalised(client))
+    write_atomically(target, content, secret=directory.head(client).exists())
     return target

@@ -1,16 +1,16 @@
 """A simulation's measurements. Only they read the truth: heads, triggers and who is malicious."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedseal.data.examples import Examples
 from fedseal.engines.reference import ReferenceEngine
+from fedseal.experiment import backdoor_outcome
 from fedseal.experiment.parties import Parties
-from fedseal.experiment.setup import CURVE_EXAMPLES, SimulationSetup
+from fedseal.experiment.setup import CURVE_EXAMPLES
 from fedseal.federation.measures import finite_or_none, measure
 from fedseal.federation.training import Trainer
 from fedseal.models.weights import Weights, load_weights
@@ -37,35 +37,49 @@ def accuracy_on_mix(answers: Tensor, labels: Tensor, mix: Tensor) -> float:
 
 
 class Evaluator:
-    def __init__(self, setup: SimulationSetup, parties: Parties, engine: ReferenceEngine) -> None:
-        self._world, self._parties, self._engine = setup, parties, engine
+    """Measures the clients' models on the test set.
+
+    Fingerprinted copies count only once training `is_finished`, so that measuring issues none.
+    """
+
+    def __init__(self, parties: Parties, engine: ReferenceEngine) -> None:
+        self._setup, self._parties, self._engine = parties.setup, parties, engine
+        self.is_finished = False
         self.label_counts: Tensor | None = None
-        if classes := setup.classes:
-            counts = [share.labels.bincount(minlength=classes) for share in setup.shares]
+        if classes := self._setup.classes:
+            counts = [share.labels.bincount(minlength=classes) for share in self._setup.shares]
             self.label_counts = torch.stack(counts)
 
-    def model_of(self, client: int) -> Weights:
-        return self._parties.server.weights | self._parties.clients[client].private_weights()
+    @property
+    def _bodies_differ(self) -> bool:
+        server = self._parties.server
+        return server.sends_own_models if self.is_finished else server.half.sends_own_models
+
+    def _head_of(self, client: int) -> Weights:
+        return self._parties.clients[client].half.private_weights()
+
+    def _model_of(self, client: int) -> Weights:
+        if self.is_finished:
+            return self._parties.model_of(client)
+        return self._parties.server.half.model_for(client) | self._head_of(client)
 
     def after_round(self, sampled: list[int]) -> dict[str, float | None]:
         """A quick estimate, from a few hundred test examples and some of the round's clients."""
-        parties, watched, test = self._parties, sampled[:_CURVE_CLIENTS], self._world.test
-        measured: dict[str, float | None] = {}
-        own_mix, whole_test, _ = self.accuracies(watched, test.first(CURVE_EXAMPLES))
-        measured["accuracy"] = own_mix if self._world.layout.head else whole_test
-        measured |= self.task_measures(watched, test.first(CURVE_EXAMPLES))[0]
-        if parties.triggers:
-            rates = self.attack_success(parties.server.weights, test.first(100), _CURVE_CLIENTS)
-            measured["asr"] = mean([rate["asr"] for rate in rates.values()])
-        if parties.keys and parties.keys[0].mark:
-            marks = [(parties.keys[client].mark, self.model_of(client)) for client in watched]
+        parties, watched = self._parties, sampled[:_CURVE_CLIENTS]
+        keys, shared = parties.keys, parties.server.weights
+        test = self._setup.test.first(CURVE_EXAMPLES)
+        own_mix, whole_test, _ = self.accuracies(watched, test)
+        measured = {"accuracy": own_mix if self._setup.layout.head else whole_test}
+        measured |= self.task_measures(watched, test)[0]
+        if parties.backdoors:
+            measured |= backdoor_outcome.after_round(parties.backdoors, self.answers, shared)
+        if keys and keys[0].mark:
+            marks = [(keys[client].mark, self._model_of(client)) for client in watched]
             measured["match_rate"] = mean([mark.match_rate(own) for mark, own in marks if mark])
         for group, is_malicious in (("honest", False), ("malicious", True)):
-            keys = [
-                k for k in parties.keys[:100] if (k.client in parties.malicious) == is_malicious
-            ]
-            if rates_ := [k.slice.match_rate(parties.server.weights) for k in keys if k.slice]:
-                measured[f"slices_{group}"] = mean(rates_)
+            own = [key for key in keys[:100] if (key.client in parties.malicious) == is_malicious]
+            if rates := [key.slice.match_rate(shared) for key in own if key.slice]:
+                measured[f"slices_{group}"] = mean(rates)
         return measured
 
     def accuracies(
@@ -77,12 +91,11 @@ class Evaluator:
         """
         if self.label_counts is None:
             return None, None, [None] * len(clients)
-        labels, answers = self._answers(clients, test)
         own, whole = [], []
-        for client, given in zip(clients, answers):
+        for client, (labels, given) in zip(clients, self._answers(clients, test)):
             whole.append(_share(given == labels))
             own.append(accuracy_on_mix(given, labels, self.label_counts[client]))
-        sizes = [len(self._world.shares[client]) for client in clients]
+        sizes = [len(self._setup.shares[client]) for client in clients]
         return fmean(own, sizes), fmean(whole, sizes), own
 
     def task_measures(self, clients: list[int], test: Examples) -> tuple[Measured, list[Measured]]:
@@ -90,27 +103,30 @@ class Evaluator:
 
         A classifier with neither a loss nor a metric of the user's has its accuracy alone.
         """
-        setup, shared = self._world, self.model_of(clients[0])
+        setup = self._setup
         if self.label_counts is not None and not (setup.recipe.loss or setup.metric):
             return {}, [{} for _ in clients]
-        features = self._features(shared, test, whole=True) if setup.layout.head else []
+        features = self._features(clients[0], test, whole=True)
 
-        def measures_of(trainer: Trainer, client: int) -> dict[str, float]:
-            head = self._parties.clients[client].private_weights()
-            load_weights(trainer.model, head if features else shared | head)
+        def measures_of(trainer: Trainer, weights: Weights) -> dict[str, float]:
+            load_weights(trainer.model, weights)
             return measure(trainer, test, setup.metric, features)
 
-        if setup.layout.head:
-            each = list(self._engine.map(measures_of, clients))
+        if setup.layout.head or self._bodies_differ:
+            models = map(self._head_of if features else self._model_of, clients)
+            each = list(self._engine.map(measures_of, models))
         else:
-            each = list(self._engine.map(measures_of, clients[:1])) * len(clients)
+            each = list(self._engine.map(measures_of, [self._model_of(0)])) * len(clients)
         sizes = [len(setup.shares[client]) for client in clients]
         means = {name: fmean([own[name] for own in each], sizes) for name in each[0]}
         stored = [{n: finite_or_none(v) for n, v in found.items()} for found in (means, *each)]
         return stored[0], stored[1:]
 
-    def _features(self, shared: Weights, test: Examples, whole: bool = False) -> list[Tensor]:
+    def _features(self, client: int, test: Examples, whole: bool = False) -> list[Tensor]:
         """What the shared body gives every client's head. Empty if that cannot be held."""
+        if self._bodies_differ or not self._setup.layout.head:
+            return []
+        shared = self._model_of(client)
 
         def features_of(trainer: Trainer, chunk: Examples) -> list[Tensor] | None:
             if not trainer.cut or (whole and not trainer.cut.is_whole):
@@ -122,21 +138,22 @@ class Evaluator:
         forms = {tuple(part.shape[1:] for part in piece) for piece in pieces}
         return [torch.cat(parts) for parts in zip(*pieces)] if len(forms) == 1 else []
 
-    def _answers(self, clients: list[int], test: Examples) -> tuple[Tensor, Any]:
-        shared = self.model_of(clients[0])
-        if not self._world.layout.head:
-            return test.labels, [self.answers(shared, test)] * len(clients)
+    def _answers(self, clients: list[int], test: Examples) -> Iterable[tuple[Tensor, Tensor]]:
+        """For each client, the labels of some test examples and its model's answers to them."""
+        if not (self._setup.layout.head or self._bodies_differ):
+            return [(test.labels, self.answers(self._model_of(0), test))] * len(clients)
+        features = self._features(clients[0], test)
+        # Where each model must run whole, each takes the next stretch of the test set.
+        size = len(test) if features else min(len(test), max(500, 4 * len(test) // len(clients)))
 
-        features = self._features(shared, test)
-        if not features:  # every client's model must run whole, so each gets a sample
-            test = test.first(max(500, 4 * len(test) // len(clients)))
+        def answers_of(trainer: Trainer, turn: tuple[int, Weights]) -> tuple[Tensor, Tensor]:
+            place, weights = turn
+            some = test.subset((place * size + torch.arange(size)) % len(test))
+            load_weights(trainer.model, weights)
+            return some.labels, trainer.answers(some, features)
 
-        def answers_of(trainer: Trainer, client: int) -> Tensor:
-            head = self._parties.clients[client].private_weights()
-            load_weights(trainer.model, head if features else shared | head)
-            return trainer.answers(test, features)
-
-        return test.labels, self._engine.map(answers_of, clients)
+        models = map(self._head_of if features else self._model_of, clients)
+        return self._engine.map(answers_of, enumerate(models))
 
     def answers(self, weights: Weights, data: Examples) -> Tensor:
         def answers_of(trainer: Trainer, chunk: Examples) -> Tensor:
@@ -144,29 +161,6 @@ class Evaluator:
             return trainer.answers(chunk)
 
         return torch.cat(list(self._engine.map(answers_of, _chunks(data))))
-
-    def attack_success(
-        self, weights: Weights, test: Examples, most: int | None = None
-    ) -> dict[int, dict[str, float]]:
-        """For each true trigger, how often it steers natural images."""
-        triggers = self._parties.triggers
-
-        def rates_of(trainer: Trainer, client: int) -> dict[str, float]:
-            trigger = triggers[client]
-            load_weights(trainer.model, weights)
-            stamped = Examples(test.labels, lambda some: trigger.stamp(test.fetch(some)))
-            given = trainer.answers(stamped)
-            rivals = torch.tensor(
-                [t.target for t in triggers.values() if t.pattern is trigger.pattern]
-            )
-            return {
-                "asr": _share((given == trigger.target)[test.labels != trigger.target]),
-                "asr_with_target": _share(given == trigger.target),
-                "asr_any": _share(torch.isin(given, rivals)[~torch.isin(test.labels, rivals)]),
-            }
-
-        clients = list(triggers)[:most]
-        return dict(zip(clients, self._engine.map(rates_of, clients)))
 
 
 def _share(hits: Tensor) -> float:

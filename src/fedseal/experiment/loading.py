@@ -10,30 +10,15 @@ import tomli_w
 
 from fedseal.data import sources
 from fedseal.errors import FedsealError, nearest
-from fedseal.experiment.settings import BACKDOORED, Experiment
-from fedseal.schemes.robwe import settings as robwe
-from fedseal.schemes.sanitizer import settings as sanitizer
+from fedseal.experiment.settings import Experiment, experiment_type
+from fedseal.schemes.catalogue import SCHEMES
 from fedseal.storage import read_bytes, require_known_version
 
 Tree = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
 PRESETS: dict[str, Tree] = tomllib.loads(Path(__file__).with_name("presets.toml").read_text())
 _MAX_FILE_BYTES = 1 << 20
-_SANITIZER_DEFAULTS = {
-    "data": {"partition": "iid"},
-    "model": {"name": "mlp"},
-    "federation": {
-        "clients": 20,
-        "fraction": 1.0,
-        "rounds": 60,
-        "local_epochs": 2,
-        "batch_size": 128,
-        "lr": 0.05,
-        "momentum": 0.9,
-        "weight_decay": 5e-4,
-    },
-    "adversary": {"fraction": 0.5},
-}
+_MAY_CHANGE = ("federation.rounds", "fingerprint.budget_mb", "device", "engine")
 
 
 def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) -> Experiment:
@@ -50,11 +35,10 @@ def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) 
         )
     given = merged(given, _anchored(merged(overrides or {}), Path.cwd()))
     require_known_version(given.get("version"), "The experiment")
-    scheme = Experiment.checked(given).scheme
-    defaults: Tree = dict(_SANITIZER_DEFAULTS) if scheme.name in BACKDOORED else {}
-    if scheme.preset == "paper":
-        defaults |= {"robwe": robwe.PAPER, "sanitizer": sanitizer.PAPER}
-    return Experiment.checked(merged(defaults, given))
+    plain = experiment_type().checked(given)
+    papers = {scheme.section: scheme.paper for scheme in SCHEMES.values() if scheme.section}
+    preset = papers if plain.scheme.preset == "paper" else {}
+    return experiment_type().checked(merged(plain.chosen_scheme.experiment_defaults, preset, given))
 
 
 def _preset(name: str) -> Tree:
@@ -142,6 +126,8 @@ def to_toml(experiment: Experiment) -> str:
     return tomli_w.dumps(experiment.model_dump(mode="json", exclude_none=True))
 
 
-def differences(old: Experiment, new: Experiment) -> dict[str, tuple[Any, Any]]:
-    before, after = (dict(flattened(e.model_dump(mode="json"))) for e in (old, new))
-    return {name: (before[name], after[name]) for name in before if before[name] != after[name]}
+def fixed_settings(experiment: Experiment) -> Tree:
+    """By dotted name, the settings that may not change when a run resumes."""
+    scheme = experiment.chosen_scheme
+    free = {*_MAY_CHANGE, *(f"{scheme.section}.{name}" for name in scheme.settings_of_finish)}
+    return {n: v for n, v in flattened(experiment.model_dump(mode="json")) if n not in free}

@@ -2,51 +2,35 @@
 
 from typing import Any
 
-from fedseal.evidence.registry import Registry
 from fedseal.evidence.statistics import THRESHOLD, Tally
+from fedseal.evidence.verification import verify
 from fedseal.experiment import backdoor_outcome
-from fedseal.experiment.backdoors import save_trigger
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.evaluation import Evaluator, mean, spaced
 from fedseal.experiment.parties import Parties
-from fedseal.experiment.setup import SimulationSetup
-from fedseal.models.weights import aliases_of, load_weights
-from fedseal.schemes.sanitizer.server import SanitizerServerHalf
+from fedseal.models.weights import load_weights
 from fedseal.storage import tensors_to_bytes, write_atomically
 
 Row = dict[str, Any]
 _CROSS_CHECKED = 100
 
 
-def save_results(directory: RunDirectory, setup: SimulationSetup, parties: Parties) -> None:
+def save_results(directory: RunDirectory, parties: Parties) -> None:
     """The global file keeps the initial head, so that it too loads with strict=True."""
-    model, layout = setup.model, setup.layout
-    if isinstance(parties.server, SanitizerServerHalf):
-        for client, finding in parties.server.pipeline.findings.items():
-            save_trigger(directory.trigger(client, recovered=True), finding.trigger)
-        for key in parties.keys:
-            key.save(directory.key(key.client))
-        load_weights(model, parties.server.unsanitised)
-        directory.save_model(directory.undefended_model, model, setup.blueprint)
-    load_weights(model, parties.server.weights)
-    directory.save_model(directory.global_model, model, setup.blueprint)
-    if layout.head:
-        aliases = {name: first for name, first in aliases_of(model).items() if first in layout.head}
-        for client, half in enumerate(parties.clients):
-            head = half.private_weights()
-            content = tensors_to_bytes(
-                head | {name: head[first] for name, first in aliases.items()}, {}
-            )
+    setup, server = parties.setup, parties.server
+    backdoor_outcome.save_findings(directory, setup, server.half)
+    load_weights(setup.model, server.weights)
+    directory.save_model(directory.global_model, setup.model, setup.blueprint)
+    if setup.layout.head or server.sends_own_models:
+        for client in range(len(parties.clients)):
+            model = parties.model_of(client)
+            own = {name: t for name, t in model.items() if t is not server.weights.get(name)}
+            content = tensors_to_bytes(server.with_aliases(own), {})
             write_atomically(directory.head(client), content, secret=True)
 
 
-def summarise(
-    setup: SimulationSetup,
-    parties: Parties,
-    evaluator: Evaluator,
-    registry: Registry | None,
-    metrics: list[Row],
-) -> Row:
+def summarise(parties: Parties, evaluator: Evaluator, metrics: list[Row]) -> Row:
+    setup, server = parties.setup, parties.server
     everyone = list(range(len(parties.clients)))
     own_mix, whole_test, each = evaluator.accuracies(everyone, setup.test)
     means, measured = evaluator.task_measures(everyone, setup.test)
@@ -76,56 +60,49 @@ def summarise(
         "accuracy_own_mix": own_mix,
         "accuracy_global": whole_test,
         **means,
-        "flagged": sorted(parties.server.flagged),
+        "flagged": sorted(server.half.flagged),
         "malicious": parties.malicious,
-        "registry_digest": registry.digest if registry else None,
+        "registry_digest": server.digest,
         "research_keys": setup.experiment.scheme.research_keys,
         "model": setup.blueprint.model_dump(mode="json"),
         "head": list(setup.layout.head_modules),
         "classes": setup.corpus.class_names or list(map(str, range(setup.classes))),
         "recompressed": setup.corpus.recompressed,
         "own_data": setup.own_data,
+        "fingerprints": server.fingerprints is not None,
     }
+    if backdoors := parties.backdoors:
+        summary |= backdoor_outcome.measure(backdoors, evaluator.answers, server.half, rows)
+    if parties.keys:
+        summary |= _verify_keys(parties, rows)
     if parties.keys and parties.keys[0].mark:
-        summary |= _read_marks(parties, evaluator, rows)
-    server, backdoors = parties.server, parties.backdoors
-    if backdoors:
-        summary |= backdoor_outcome.try_backdoors(
-            backdoors, evaluator.answers, server.weights, rows
-        )
-    if backdoors and isinstance(server, SanitizerServerHalf):
-        summary |= backdoor_outcome.query_marks(
-            backdoors, evaluator.answers, server.weights, server.unsanitised, server.pipeline, rows
-        )
+        summary |= _keys_against_models(parties)
     return summary | {"clients": rows}
 
 
-def _read_marks(parties: Parties, evaluator: Evaluator, rows: list[Row]) -> Row:
-    marks = [key.mark for key in parties.keys if key.mark]
-    for row, key, mark in zip(rows, parties.keys, marks):
-        model = evaluator.model_of(row["id"])
-        tally = Tally(mark.matches(model), mark.length, 0.5)
-        row |= {"verified": tally.p_value <= THRESHOLD, "p_value": tally.p_value}
-        row["match_rate"] = tally.rate
+def _verify_keys(parties: Parties, rows: list[Row]) -> Row:
+    """Each client's verdict on its own model, as `verify` gives it to anybody."""
+    model = parties.setup.model.eval()
+    for row, key in zip(rows, parties.keys):
+        load_weights(model, parties.model_of(row["id"]))
+        verdict = verify(model, key).to_dict()
+        row |= {name: verdict[name] for name in ("verified", "p_value", "match_rate")}
         if key.slice:
-            row["slice_match_rate"] = key.slice.match_rate(model)
-    shown = spaced(len(rows), _CROSS_CHECKED)
-    models = [evaluator.model_of(client) for client in shown]
-    tallies = [
-        [Tally(marks[client].matches(model), marks[client].length, 0.5) for model in models]
-        for client in shown
-    ]
-    found: Row = {
-        "match_rate": mean([row["match_rate"] for row in rows]),
-        "keys_against_models": {
-            "clients": shown,
-            "rates": [[round(tally.rate, 3) for tally in line] for line in tallies],
-        },
-    }
-    if parties.clients[0].private_weights():
-        found["false_claims"] = sum(
-            tally.p_value <= THRESHOLD
-            for key, line in enumerate(tallies)
-            for tally in line[:key] + line[key + 1 :]
-        )
-    return found
+            row["slice_match_rate"] = verdict["slice_match_rate"]
+    return {"match_rate": mean([row["match_rate"] for row in rows])}
+
+
+def _keys_against_models(parties: Parties) -> Row:
+    shown, all_keys = spaced(len(parties.clients), _CROSS_CHECKED), parties.keys
+    keys, columns, false_claims = [all_keys[client] for client in shown], [], 0
+    for owner in shown:
+        model = parties.model_of(owner)
+        tallies = [Tally(k.mark.matches(model), k.mark.length, 0.5) for k in keys if k.mark]
+        columns.append([round(tally.rate, 3) for tally in tallies])
+        # No verdict has a smaller p-value than its plain count, so the others need no check.
+        near = (key for key, tally in zip(keys, tallies) if tally.p_value <= THRESHOLD)
+        false_claims += sum(bool(verify(model, key)) for key in near if key.client != owner)
+    rates = [list(line) for line in zip(*columns)]
+    found: Row = {"keys_against_models": {"clients": shown, "rates": rates}}
+    has_own_models = parties.setup.layout.head or parties.server.half.sends_own_models
+    return found | ({"false_claims": false_claims} if has_own_models else {})

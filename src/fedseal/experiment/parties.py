@@ -1,42 +1,103 @@
-"""The server, the clients and their keys, for each scheme. A new scheme is added here."""
+"""A simulation's server and clients, and the truth about them that only the evaluation reads."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from fedseal.attacks.tampering import false_bits
 from fedseal.data.examples import Examples
-from fedseal.evidence.keys import Key, Secrets, bare_server_key
+from fedseal.evidence.keys import Key, Secrets
 from fedseal.experiment.backdoors import Backdoors, plant_backdoors
+from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.setup import SimulationSetup
-from fedseal.federation.records import ClientHalf
-from fedseal.federation.server import Server
-from fedseal.marks.triggers import Trigger
-from fedseal.models.weights import weights_of
+from fedseal.fingerprints.issuing import Fingerprinter
+from fedseal.marks.expansion import derive_secret
+from fedseal.models.weights import Weights, load_weights, weights_of
+from fedseal.parties.checkpoint import State
+from fedseal.parties.client import Client
+from fedseal.parties.server import Server
 from fedseal.randomness import generator
-from fedseal.schemes import fedipr
-from fedseal.schemes.plain import FedAvgClient, FedRepClient
-from fedseal.schemes.robwe import enrolment
-from fedseal.schemes.robwe.client import RobWEClientHalf
-from fedseal.schemes.robwe.server import RobWEServerHalf
-from fedseal.schemes.sanitizer.enrolment import make_keys
-from fedseal.schemes.sanitizer.pipeline import SanitizerPipeline
-from fedseal.schemes.sanitizer.server import SanitizerServerHalf
-from fedseal.schemes.sanitizer.server_model import ServerModel
+from fedseal.schemes.base import ClientInputs, ServerInputs
 
 
-@dataclass
+@dataclass(frozen=True)
 class Parties:
+    """The server, the clients, and each client's data."""
+
+    setup: SimulationSetup
     server: Server
-    clients: Sequence[ClientHalf]
+    clients: list[Client]
     data: list[Examples]
-    server_key: Key | None = None
-    keys: list[Key] = field(default_factory=list)
-    # The truth, which only the evaluation reads.
-    malicious: list[int] = field(default_factory=list)
-    triggers: dict[int, Trigger] = field(default_factory=dict)
-    backdoors: Backdoors | None = None
+    malicious: list[int]
+    backdoors: Backdoors | None
+
+    @property
+    def keys(self) -> list[Key]:
+        """By client, whoever made them. There are none without marks."""
+        return self.server.issued or [client.key for client in self.clients if client.key]
+
+    def model_of(self, client: int) -> Weights:
+        """All that a client's model has beside the frozen tensors."""
+        return self.server.model_for(client) | self.clients[client].half.private_weights()
+
+    def open(self) -> State:
+        """Enrol everybody, storing the keys. Returns what a checkpoint holds beside the server."""
+        server, experiment = self.server, self.setup.experiment
+        state = server.open()
+        for client, own in zip(self.clients, state.get("clients", ())):
+            client.half.load_state(own)
+        server.register([client.accept() for client in self.clients])
+        if (settings := experiment.fingerprint).enabled:
+            repeatable = derive_secret(bytes(32), f"research/{experiment.seed}/fingerprints")
+            keeper = Fingerprinter(
+                RunDirectory(server.folder).fingerprints,
+                settings.strength,
+                budget_mb=settings.budget_mb,
+                frozen=[name for name in server.weights if name not in self.setup.layout.trained],
+                secret=repeatable if experiment.scheme.research_keys else None,
+            )
+            server.use_fingerprints(keeper)
+        return state
+
+
+def make_parties(setup: SimulationSetup, directory: RunDirectory, resume: bool = False) -> Parties:
+    """It writes nothing, and refuses whatever can be refused."""
+    experiment, layout = setup.experiment, setup.layout
+    scheme, settings = experiment.chosen_scheme, experiment.scheme_settings
+    secrets = Secrets(directory.keys, experiment.seed if experiment.scheme.research_keys else None)
+    inputs = ServerInputs(
+        setup.model,
+        layout,
+        len(setup.shares),
+        settings,
+        secrets,
+        experiment.screening,
+        experiment.aggregation,
+        setup.defence,
+        experiment.data.normalisation,
+        experiment.seed,
+        experiment.precision == "bf16",
+    )
+    server = Server(scheme, inputs, directory.path, resume=resume)
+    load_weights(setup.model, server.frozen.weights)
+    malicious = [] if scheme.adversary == "none" else _malicious(setup)
+    head, federation = weights_of(setup.model, layout.head), experiment.federation
+
+    def client(number: int) -> Client:
+        tamper = None
+        if scheme.adversary == "tampers" and number in malicious:
+            tamper = partial(_tampered, setup, number)
+        epochs = federation.local_epochs, federation.head_epochs
+        own = ClientInputs(server.invite(number), layout, head, settings, *epochs, tamper)
+        return Client(scheme, own, secrets)
+
+    clients = list(map(client, range(len(setup.shares))))
+    if scheme.adversary != "backdoors":
+        return Parties(setup, server, clients, setup.shares, malicious, None)
+    backdoors = plant_backdoors(setup, malicious)
+    data = [backdoors.poison(number, own) for number, own in enumerate(setup.shares)]
+    return Parties(setup, server, clients, data, malicious, backdoors)
 
 
 def _malicious(setup: SimulationSetup) -> list[int]:
@@ -46,108 +107,6 @@ def _malicious(setup: SimulationSetup) -> list[int]:
     return sorted(order[: max(round(fraction * len(order)), fraction > 0)].tolist())
 
 
-def _plain_server(setup: SimulationSetup, by_samples: bool) -> Server:
-    body = weights_of(setup.model, setup.layout.body)
-    return Server(body, len(setup.shares), setup.experiment.screening, by_samples=by_samples)
-
-
-def _fedavg(setup: SimulationSetup, secrets: Secrets) -> Parties:
-    """Also local training, in which the head is the whole model."""
-    head, epochs = (
-        weights_of(setup.model, setup.layout.head),
-        setup.experiment.federation.local_epochs,
-    )
-    clients = [FedAvgClient(client, head, epochs) for client in range(len(setup.shares))]
-    return Parties(_plain_server(setup, by_samples=True), clients, setup.shares)
-
-
-def _fedrep(setup: SimulationSetup, secrets: Secrets) -> Parties:
-    head, federation = weights_of(setup.model, setup.layout.head), setup.experiment.federation
-    refit_all = setup.experiment.robwe.refit == "all"
-    clients = [
-        FedRepClient(client, head, federation.local_epochs, federation.head_epochs, refit_all)
-        for client in range(federation.clients)
-    ]
-    return Parties(_plain_server(setup, by_samples=False), clients, setup.shares)
-
-
-def _robwe(setup: SimulationSetup, secrets: Secrets) -> Parties:
-    experiment, layout = setup.experiment, setup.layout
-    settings, federation, adversary = experiment.robwe, experiment.federation, experiment.adversary
-    server_key = enrolment.server_key(
-        secrets.of(None), layout, federation.clients, settings, secrets.research
-    )
-    head, malicious = weights_of(setup.model, layout.head), _malicious(setup)
-    keys, clients = [], []
-    for client in range(federation.clients):
-        invitation = enrolment.invite(server_key, client)
-        key = enrolment.client_key(
-            secrets.of(client), invitation, layout, settings, secrets.research
-        )
-        bits = None
-        if client in malicious:
-            honest = invitation.slice.bits()
-            bits = false_bits(honest, adversary.tamper, experiment.seed, client, adversary.collude)
-        keys.append(key)
-        clients.append(
-            RobWEClientHalf(
-                key, head, federation.local_epochs, federation.head_epochs, settings, bits
-            )
-        )
-    body = weights_of(setup.model, layout.body)
-    server = RobWEServerHalf(body, server_key, settings, experiment.screening)
-    return Parties(server, clients, setup.shares, server_key, keys, malicious)
-
-
-def _fedipr(setup: SimulationSetup, secrets: Secrets) -> Parties:
-    server_key = bare_server_key("fedipr", secrets)
-    keys = [
-        fedipr.client_key(
-            secrets.of(client), client, server_key, setup.layout, setup.experiment.robwe.bits
-        )
-        for client in range(len(setup.shares))
-    ]
-    clients = [fedipr.FedIPRClient(key, setup.experiment.federation.local_epochs) for key in keys]
-    return Parties(_plain_server(setup, by_samples=True), clients, setup.shares, server_key, keys)
-
-
-def _backdoor(setup: SimulationSetup, secrets: Secrets) -> Parties:
-    parties = _fedavg(setup, secrets)
-    parties.malicious = _malicious(setup)
-    parties.backdoors = backdoors = plant_backdoors(setup, parties.malicious)
-    parties.triggers = {client: own[0] for client, own in backdoors.triggers.items()}
-    parties.data = [backdoors.poison(client, data) for client, data in enumerate(setup.shares)]
-    return parties
-
-
-def _sanitizer(setup: SimulationSetup, secrets: Secrets) -> Parties:
-    experiment, parties = setup.experiment, _backdoor(setup, secrets)
-    assert setup.defence
-    shape, classes = setup.blueprint.shape, setup.blueprint.classes
-    parties.server_key, keys = make_keys(
-        secrets,
-        len(setup.shares),
-        shape,
-        classes,
-        experiment.sanitizer,
-        experiment.data.normalisation,
-    )
-    bf16 = experiment.precision == "bf16"
-    server_model = ServerModel(setup.model, setup.layout, setup.defence, experiment.seed, bf16)
-    pipeline = SanitizerPipeline(
-        setup.model, server_model, parties.server_key, keys, experiment.sanitizer
-    )
-    parties.server = SanitizerServerHalf(weights_of(setup.model), pipeline, experiment.screening)
-    parties.keys = pipeline.keys  # it completes them as it finishes
-    return parties
-
-
-SCHEMES: dict[str, Callable[[SimulationSetup, Secrets], Parties]] = {
-    "robwe": _robwe,
-    "sanitizer": _sanitizer,
-    "fedipr": _fedipr,
-    "backdoor": _backdoor,
-    "fedrep": _fedrep,
-    "fedavg": _fedavg,
-    "local": _fedavg,
-}
+def _tampered(setup: SimulationSetup, client: int, honest: torch.Tensor) -> torch.Tensor:
+    adversary = setup.experiment.adversary
+    return false_bits(honest, adversary.tamper, setup.experiment.seed, client, adversary.collude)

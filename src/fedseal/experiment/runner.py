@@ -15,15 +15,14 @@ from fedseal.data.rows import Collate
 from fedseal.engines.choice import choose_engine
 from fedseal.engines.reference import ReferenceEngine
 from fedseal.errors import FedsealError
-from fedseal.evidence.keys import Secrets
-from fedseal.evidence.registry import Commitment, Registry
 from fedseal.experiment import outcome
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.evaluation import Evaluator
 from fedseal.experiment.loading import Source, load_experiment
-from fedseal.experiment.parties import SCHEMES, Parties
+from fedseal.experiment.parties import Parties, make_parties
+from fedseal.experiment.resuming import identity_of, require_resumable
 from fedseal.experiment.settings import Experiment
-from fedseal.experiment.setup import SimulationSetup, UserInputs, build_setup
+from fedseal.experiment.setup import UserInputs, build_setup
 from fedseal.experiment.timing import Timing
 from fedseal.federation.records import Receipt
 from fedseal.federation.sampling import sample_clients, sample_size
@@ -79,14 +78,13 @@ def execute(
     with seeded(experiment.seed, "run"):
         # Whatever can be refused is refused before the folder is touched.
         setup = build_setup(experiment, own or UserInputs(), directory)
-        research_seed = experiment.seed if experiment.scheme.research_keys else None
-        parties = SCHEMES[experiment.scheme.name](setup, Secrets(directory.keys, research_seed))
+        parties = make_parties(setup, directory, resume)
         in_memory = setup.corpus.train.in_memory and setup.test.in_memory
         sampled = sample_size(experiment.federation.clients, experiment.federation.fraction)
         engine = choose_engine(experiment.engine, setup.model, setup.recipe, sampled, in_memory)
         with closing(engine), directory.locked():
             directory.admit(experiment, resume)
-            summary = _Run(setup, parties, engine, directory, timing, progress).to_the_end()
+            summary = _Run(parties, engine, directory, timing, progress).to_the_end()
             if report:
                 from fedseal.experiment.reporting import write_report  # matplotlib loads slowly
 
@@ -97,46 +95,46 @@ def execute(
 def train_round(
     parties: Parties, engine: ReferenceEngine, sampled: list[int], timing: Timing
 ) -> list[Receipt]:
+    """It leaves the checkpoint to the caller, which stores the clients in it too."""
     server, clients = parties.server, parties.clients
+
+    def job_of(client: int) -> Job:
+        with timing.of("server"):
+            broadcast = server.broadcast(client)
+        return Job(clients[client].plan(broadcast), parties.data[client])
+
     with timing.of("round"):
-        broadcast = server.broadcast()
-        jobs = (Job(clients[client].plan(broadcast), parties.data[client]) for client in sampled)
-        for job, trained in engine.train(jobs):
+        for job, trained in engine.train(map(job_of, sampled)):
             if parties.backdoors:
                 trained = parties.backdoors.upload(job.plan.client, job.plan.weights, trained)
-            upload = clients[job.plan.client].upload(broadcast.round, trained, len(job.data))
+            upload = clients[job.plan.client].upload(server.round, trained, len(job.data))
             with timing.of("server"):
                 server.receive(upload)
         with timing.of("server"):
-            return server.close_round()
+            return server.close_round(save=False)
 
 
 class _Run:
+    """One simulation, from its checkpoint to its summary."""
+
     def __init__(
         self,
-        setup: SimulationSetup,
         parties: Parties,
         engine: ReferenceEngine,
         directory: RunDirectory,
         timing: Timing,
         progress: Progress,
     ) -> None:
-        self.setup, self.parties, self.engine, self.directory = setup, parties, engine, directory
-        self.timing, self.progress = timing, progress
-        self.evaluator = Evaluator(setup, parties, engine)
+        self.parties, self.engine, self.directory = parties, engine, directory
+        self.setup, self.timing, self.progress = parties.setup, timing, progress
+        self.evaluator = Evaluator(parties, engine)
+        self.identity = identity_of(self.setup)
         self.log: list[str] = []
 
     def to_the_end(self) -> dict[str, Any]:
         directory, server = self.directory, self.parties.server
         rounds = self.setup.experiment.federation.rounds
-        self._restore()
-        if server.round > rounds:
-            raise FedsealError(
-                f"{directory.path} has already trained {server.round} rounds, so "
-                f"federation.rounds cannot be {rounds}."
-            )
-        directory.save_experiment(self.setup.experiment)
-        registry = self._store_keys()
+        self._open()
         if server.round < rounds:
             for outdated in directory.results:
                 outdated.unlink(missing_ok=True)
@@ -147,35 +145,27 @@ class _Run:
         directory.save_metrics(self.log)
         with self.timing.of("finish"):
             self._finish()
-        outcome.save_results(directory, self.setup, self.parties)
-        metrics = list(map(json.loads, self.log))
+        outcome.save_results(directory, self.parties)
         self.progress("Measuring", 0, 1)
-        summary = outcome.summarise(self.setup, self.parties, self.evaluator, registry, metrics)
+        self.evaluator.is_finished = True
+        summary = outcome.summarise(self.parties, self.evaluator, list(map(json.loads, self.log)))
         self.progress("Measuring", 1, 1)
         self.timing.save(self.engine.name, device_of(self.setup.model))
         write_json(directory.summary_file, summary)
         return directory.summary()
 
-    def _restore(self) -> None:
-        if state := self.directory.checkpoint():
-            self.parties.server.load_state(state["server"])
-            for client, own in zip(self.parties.clients, state["clients"]):
-                client.load_state(own)
+    def _open(self) -> None:
+        directory, parties = self.directory, self.parties
+        require_resumable(directory, self.setup)
+        directory.save_experiment(self.setup.experiment)
+        if parties.open():
             # The log is written before the checkpoint, so it may be a round ahead.
-            done = self.parties.server.round
-            self.log = list(map(json.dumps, self.directory.metrics()[:done]))
-            self.timing.resume(done)
-
-    def _store_keys(self) -> Registry | None:
-        parties, directory = self.parties, self.directory
+            self.log = list(map(json.dumps, directory.metrics()[: parties.server.round]))
+            self.timing.resume(parties.server.round)
         if parties.backdoors:
             parties.backdoors.save(directory)
-        if parties.server_key is None:
-            return None
-        registry = Registry.gather(parties.server_key, map(Commitment.to, parties.keys))
-        registry = registry.store_with([parties.server_key, *parties.keys], directory.path)
-        log.info("Publish this registry digest now, to date the keys: %s", registry.digest)
-        return registry
+        if digest := parties.server.digest:
+            log.info("Publish this registry digest now, to date the keys: %s", digest)
 
     def _round(self) -> None:
         server, clients = self.parties.server, self.parties.clients
@@ -191,13 +181,12 @@ class _Run:
         self.directory.save_metrics(self.log)
         self.timing.close_round()
         self.timing.save(self.engine.name, device_of(self.setup.model))
-        state = {"server": server.state(), "clients": [client.state() for client in clients]}
-        self.directory.save_checkpoint(state)
+        server.save(clients=[client.half.state() for client in clients], **self.identity)
 
     def _stop_if_diverged(self, trained: Sequence[int], receipts: Sequence[Receipt] = ()) -> None:
         """In a simulation nobody sends NaN on purpose, so it means that the rate is too high."""
         broken = sum(receipt.reason in (NOT_FINITE, HUGE) for receipt in receipts)
-        heads = (self.parties.clients[client].private_weights() for client in trained)
+        heads = (self.parties.clients[client].half.private_weights() for client in trained)
         if 2 * broken > len(receipts) or not all(map(is_finite, heads)):
             raise FedsealError(
                 f"Training diverged in round {self.parties.server.round}: weights became NaN, "
@@ -208,10 +197,9 @@ class _Run:
     def _finish(self) -> None:
         server, clients = self.parties.server, self.parties.clients
         server.finish(partial(self.progress, "Relearning"))
-        broadcast = server.broadcast()
-        plans = (client.last_plan(broadcast) for client in clients)
-        jobs = (Job(plan, self.parties.data[plan.client]) for plan in plans if plan)
+        plans = (own.plan(server.broadcast(at, last=True)) for at, own in enumerate(clients))
+        jobs = (Job(plan, self.parties.data[plan.client]) for plan in plans if plan.phases)
         for job, trained in self.engine.train(jobs):
-            clients[job.plan.client].keep(trained)
+            clients[job.plan.client].half.keep(trained)
             self.progress("Fitting heads", job.plan.client + 1, len(clients))
         self._stop_if_diverged(range(len(clients)))

@@ -1,24 +1,26 @@
 """Every setting of an experiment file. docs/settings.md explains them."""
 
-from typing import Literal, Self
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, create_model, field_validator, model_validator
 
 from fedseal.data import partitions
 from fedseal.data.reading import Reading
+from fedseal.errors import nearest
 from fedseal.experiment.backdoor_settings import Triggers
+from fedseal.federation.averaging import Aggregation
 from fedseal.federation.screening import Screening
 from fedseal.federation.training import Optimisation
 from fedseal.models.build import Normalisation
-from fedseal.schemes.robwe.settings import RobWESettings
-from fedseal.schemes.sanitizer.settings import SanitizerSettings
+from fedseal.schemes.base import Scheme
+from fedseal.schemes.catalogue import DEFAULT_SCHEME, SCHEMES
 from fedseal.settings import MAX_CLIENTS, Settings
-
-PERSONALISED = ("robwe", "fedrep", "local")
-BACKDOORED = ("sanitizer", "backdoor")
 
 
 class Data(Reading):
+    """Where the examples come from, and how they are divided."""
+
     source: str = "fashion-mnist"
     partition: str = "dirichlet:0.5"
     max_per_client: int | None = Field(default=None, ge=1)
@@ -44,6 +46,8 @@ class Data(Reading):
 
 
 class Model(Settings):
+    """Which model is trained, and which part of it is private."""
+
     name: str = "cnn"
     head: tuple[str, ...] | None = Field(default=None, min_length=1)
     width: int | None = Field(default=None, ge=1, le=65536)
@@ -56,6 +60,8 @@ class Model(Settings):
 
 
 class Federation(Optimisation):
+    """How many clients train, how often and for how long."""
+
     clients: int = Field(default=100, ge=1, le=MAX_CLIENTS)
     fraction: float = Field(default=0.1, gt=0, le=1)
     rounds: int = Field(default=50, ge=1)
@@ -63,19 +69,40 @@ class Federation(Optimisation):
     head_epochs: int = Field(default=10, ge=1, le=10_000)
 
 
-class Scheme(Settings):
-    name: Literal["robwe", "sanitizer", "fedipr", "backdoor", "fedrep", "fedavg", "local"] = "robwe"
+class SchemeChoice(Settings):
+    """Which scheme runs, and in which form."""
+
+    name: str = DEFAULT_SCHEME
     preset: Literal["default", "paper"] = "default"
     research_keys: bool = False
 
+    @field_validator("name")
+    @classmethod
+    def _is_registered(cls, name: str) -> str:
+        if name not in SCHEMES:
+            raise ValueError(f"the schemes are {', '.join(SCHEMES)}. {nearest(name, SCHEMES)}")
+        return name
+
+
+class Fingerprint(Settings):
+    """Whether each client is sent a copy of its own."""
+
+    enabled: bool = False
+    strength: float | None = Field(default=None, gt=0, le=1)
+    budget_mb: float | None = Field(default=None, gt=0)
+
 
 class Adversary(Settings):
+    """How many of the simulated clients are dishonest."""
+
     fraction: float = Field(default=0.0, ge=0, le=1)
     tamper: float = Field(default=0.1, gt=0, le=1)
     collude: bool = False
 
 
 class Experiment(Settings):
+    """The tables that every scheme shares. `experiment_type` adds the schemes' own."""
+
     version: Literal[1] = 1
     seed: int = 0
     device: str = "auto"
@@ -84,9 +111,34 @@ class Experiment(Settings):
     data: Data = Data()
     model: Model = Model()
     federation: Federation = Federation()
-    scheme: Scheme = Scheme()
+    aggregation: Aggregation = Aggregation()
+    scheme: SchemeChoice = SchemeChoice()
+    fingerprint: Fingerprint = Fingerprint()
     adversary: Adversary = Adversary()
     screening: Screening = Screening()
-    robwe: RobWESettings = RobWESettings()
-    sanitizer: SanitizerSettings = SanitizerSettings()
     triggers: Triggers = Triggers()
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, section: str) -> Any: ...
+
+    @property
+    def chosen_scheme(self) -> Scheme[Any]:
+        return SCHEMES[self.scheme.name]
+
+    @property
+    def scheme_settings(self) -> Any:
+        section = self.chosen_scheme.section
+        return getattr(self, section) if section else Settings()
+
+
+def experiment_type() -> type[Experiment]:
+    """`Experiment`, with a table for each registered scheme that has settings."""
+    sections = {s.section: s.settings_type for s in SCHEMES.values() if s.section}
+    return _with_sections(tuple(sections.items()))
+
+
+@cache
+def _with_sections(sections: tuple[tuple[str, type[Settings]], ...]) -> type[Experiment]:
+    fields: dict[str, Any] = {name: (kind, kind()) for name, kind in sections}
+    return create_model("Experiment", __base__=Experiment, **fields)

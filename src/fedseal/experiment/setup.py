@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,19 +12,19 @@ from torch import Tensor, nn
 from fedseal.data import partitions, sources
 from fedseal.data.datasets import from_datasets, probe_of
 from fedseal.data.description import describe
-from fedseal.data.examples import Corpus, Examples
+from fedseal.data.examples import Corpus, Examples, from_tensors
 from fedseal.data.rows import Collate
 from fedseal.errors import FedsealError
 from fedseal.experiment.directory import RunDirectory
-from fedseal.experiment.settings import BACKDOORED, PERSONALISED, Experiment
+from fedseal.experiment.settings import Experiment
 from fedseal.federation.measures import measure
 from fedseal.federation.training import Measure, Recipe, Trainer
 from fedseal.models.build import Blueprint
 from fedseal.models.calls import takes_labels
 from fedseal.models.copying import copy_model
 from fedseal.models.layout import Layout, find_layout, refuse_problems, unusable_modules
+from fedseal.parties.checkpoint import layout_kept_in
 from fedseal.randomness import generator, seeded
-from fedseal.schemes.robwe.stored_head import layout_for
 
 log = logging.getLogger("fedseal")
 CURVE_EXAMPLES = 400
@@ -43,6 +44,8 @@ class UserInputs:
 
 @dataclass(frozen=True)
 class SimulationSetup:
+    """The data of each party, the model, and how it is trained."""
+
     experiment: Experiment
     corpus: Corpus
     shares: list[Examples]
@@ -115,12 +118,8 @@ def build_setup(
     tested = torch.randperm(len(corpus.test), generator=generator(seed, "test"))[: data.max_test]
 
     example, classes = corpus.train.probe(), len(corpus.class_names)
-    is_image = isinstance(example, Tensor) and example.ndim == 4 and example.min() >= 0
-    if experiment.scheme.name in BACKDOORED and not (is_image and classes and own.loss is None):
-        raise FedsealError(
-            f"The scheme {experiment.scheme.name} needs images in [0, 1] and a classifier that "
-            "trains with the default loss. Use robwe, which takes any task."
-        )
+    scheme = experiment.chosen_scheme
+    scheme.check_task(example, is_classifier=classes > 0 and own.loss is None)
     if own.model is None and not classes and ":" not in experiment.model.name.removeprefix("timm:"):
         classes = _classes_to_build(corpus, experiment.model.name)
     blueprint = Blueprint(
@@ -139,17 +138,16 @@ def build_setup(
         if data.normalisation:
             data.normalisation.attach(model, device)
     required = classes if classes and own.loss is None else None
-    layout = _layout(experiment, stored, model, example, required)
-    if experiment.scheme.name in ("robwe", "fedrep") and not layout.trained_in("body"):
-        raise FedsealError(
-            f"The head {list(layout.head_modules)} leaves no body to train and share. "
-            "Choose a smaller model.head, or unfreeze a layer."
-        )
+    layout_with, head = (
+        partial(scheme.layout, model, example, classes=required),
+        experiment.model.head,
+    )
+    layout = layout_kept_in(stored.path, head, layout_with) if stored else layout_with(head)
     setup = SimulationSetup(
         experiment,
         corpus,
         [corpus.train.subset(share) for share in positions],
-        None if defence is None else corpus.train.subset(defence),
+        None if defence is None else _set_apart(corpus.train.subset(defence)),
         corpus.train.subset(spare),
         corpus.test.subset(tested),
         model,
@@ -189,36 +187,18 @@ def _try_task(setup: SimulationSetup) -> None:
             measure(trainer, setup.test.first(CURVE_EXAMPLES), setup.metric)
 
 
-def _layout(
-    experiment: Experiment,
-    stored: RunDirectory | None,
-    model: nn.Module,
-    example: Any,
-    classes: int | None,
-) -> Layout:
-    head = _head(experiment)
-    if stored and experiment.scheme.name == "robwe":
-        return layout_for(stored.key(None), experiment.robwe, model, example, head, classes)
-    layout = find_layout(model, example, head, classes)
-    if stored and head is None and list(layout.head_modules) != layout.first_release_head:
-        shared = (stored.checkpoint() or {}).get("server", {}).get("weights")
-        if shared and set(shared) - set(layout.frozen) != set(layout.body):
-            return find_layout(model, example, layout.first_release_head, classes)
-    return layout
-
-
-def _head(experiment: Experiment) -> Sequence[str] | None:
-    if experiment.scheme.name == "local":
-        return [""]
-    return experiment.model.head if experiment.scheme.name in PERSONALISED else []
+def _set_apart(examples: Examples) -> Examples:
+    """A copy through which the server cannot reach the clients' examples."""
+    return from_tensors(examples.inputs(), examples.labels) if examples.in_memory else examples
 
 
 def _divide(corpus: Corpus, experiment: Experiment) -> tuple[list[Tensor], Tensor | None]:
     """Each client's positions, and the server's. The undefended control gives up the same ones."""
     clients, seed = experiment.federation.clients, experiment.seed
     order = torch.randperm(len(corpus.train), generator=generator(seed, "defence"))
-    defended = experiment.scheme.name in BACKDOORED
-    reserved = max(2, round(experiment.sanitizer.defence * len(order))) if defended else 0
+    scheme = experiment.chosen_scheme
+    defended, portion = scheme.needs_defence_data, scheme.defence_share(experiment.scheme_settings)
+    reserved = max(2, round(portion * len(order))) if defended else 0
     defence, rest = order[:reserved], order[reserved:]
     if corpus.owners is None:
         labels = corpus.train.labels[rest]

@@ -11,6 +11,8 @@ from fedseal.models.weights import Weights
 
 @dataclass(frozen=True)
 class Broadcast:
+    """What the server sends a client at the start of a round."""
+
     round: int
     weights: Weights
     is_last: bool = False
@@ -19,10 +21,14 @@ class Broadcast:
 
 @dataclass(frozen=True)
 class Upload:
+    """What a client sends back."""
+
     client: int
     round: int
     weights: Weights
-    samples: int
+    samples: float
+    key_digest: str | None = None
+    """Of the client's key, as the registry lists it, so that a lost key is noticed."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,8 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Phase:
+    """Some epochs on one part of the model, perhaps with a term added to the loss."""
+
     part: Literal["head", "body", "all"]
     epochs: int
     penalty: Callable[[Weights], Tensor] | None = None
@@ -53,9 +61,11 @@ class Plan:
 
 
 class ClientHalf(Protocol):
+    """What a scheme computes on a client, apart from the training itself."""
+
     def plan(self, broadcast: Broadcast) -> Plan: ...
 
-    def upload(self, round: int, trained: Weights, samples: int) -> Upload: ...
+    def upload(self, round: int, trained: Weights, samples: float) -> Upload: ...
 
     def last_plan(self, broadcast: Broadcast) -> Plan | None:
         """Training on the final model that is never uploaded; `keep` takes its result."""

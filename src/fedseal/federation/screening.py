@@ -3,13 +3,14 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from statistics import median_low
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from fedseal.federation.batch_norm import is_statistic
 from fedseal.federation.records import Upload
 from fedseal.models.weights import Weights
 from fedseal.settings import Settings
@@ -22,14 +23,12 @@ _REMEMBERED = 200_000
 
 
 class Screening(Settings):
+    """The bounds on an upload."""
+
     clip: float | None = Field(default=None, gt=0)
     max_update_ratio: float = Field(default=20.0, gt=0)
     max_samples_ratio: float = Field(default=10.0, ge=1)
-
-
-def is_statistic(name: str) -> bool:
-    """BatchNorm's statistics may move far more than weights do."""
-    return name.endswith(("running_mean", "running_var"))
+    max_statistics_ratio: float = Field(default=20.0, gt=1)
 
 
 def norm(weights: Mapping[str, Tensor]) -> float:
@@ -47,20 +46,19 @@ def capped(samples: float, counts: Sequence[float], settings: Screening) -> floa
 
 
 class Screen:
-    def __init__(self, settings: Screening, clients: int) -> None:
-        self.settings, self._clients = settings, clients
+    """Checks each upload's form and size, and remembers it so as to know a replay."""
+
+    def __init__(self, settings: Screening) -> None:
+        self.settings = settings
         self._this_round: set[int] = set()
         self._sent_norm: float | None = None
-        self._fingerprints: dict[int, None] = {}
+        self._digests: dict[int, None] = {}
 
-    def admit(self, upload: Upload, round: int, sent: Weights) -> Weights | str:
+    def admit(self, upload: Upload, sent: Weights) -> Weights | str:
         """The upload's difference from what was sent, or the reason to refuse it."""
-        if fault := self._envelope_fault(upload, round) or _form_fault(upload.weights, sent):
+        if fault := _form_fault(upload.weights, sent):
             return fault
-        update = {
-            name: _difference(upload.weights[name].detach().to(before.device), before)
-            for name, before in sent.items()
-        }
+        update = difference(upload.weights, sent)
         size = norm(update)
         statistics = {name: t for name, t in upload.weights.items() if is_statistic(name)}
         # A finite norm proves every weight finite, and spares a pass over them.
@@ -76,34 +74,34 @@ class Screen:
                 return HUGE
             if name.endswith("var") and values.min() < 0:
                 return f"has a negative variance in {name}"
-        fingerprint = _fingerprint(upload.weights, sent)
-        if size > 0 and fingerprint in self._fingerprints:
+        digest = _digest(upload.weights, sent)
+        if size > 0 and digest in self._digests:
             return "repeats an earlier upload"
-        self._fingerprints[fingerprint] = None
+        self._digests[digest] = None
         self._this_round.add(upload.client)
         return update
 
-    def _envelope_fault(self, upload: Upload, round: int) -> str | None:
-        if not isinstance(upload.client, Integral) or not 0 <= upload.client < self._clients:
+    def envelope_fault(self, upload: Upload, round: int, clients: int) -> str | None:
+        if not isinstance(upload.client, Integral) or not 0 <= upload.client < clients:
             return "comes from an unknown client"
         if upload.client in self._this_round:
             return "is the client's second in this round"
         if upload.round != round:
             return f"was not made for round {round}"
-        if not isinstance(upload.samples, Integral) or not 0 < upload.samples <= _MAX_SAMPLES:
+        if not isinstance(upload.samples, Real) or not 0 < upload.samples <= _MAX_SAMPLES:
             return "has an impossible sample count"
         return None
 
     def next_round(self) -> None:
         self._this_round, self._sent_norm = set(), None
-        if len(self._fingerprints) > _REMEMBERED:
-            self._fingerprints = dict.fromkeys(list(self._fingerprints)[-_REMEMBERED:])
+        if len(self._digests) > _REMEMBERED:
+            self._digests = dict.fromkeys(list(self._digests)[-_REMEMBERED:])
 
     def state(self) -> Tensor:
-        return torch.tensor(list(self._fingerprints), dtype=torch.int64)
+        return torch.tensor(list(self._digests), dtype=torch.int64)
 
     def load_state(self, state: Tensor) -> None:
-        self._fingerprints = dict.fromkeys(state.tolist())
+        self._digests = dict.fromkeys(state.tolist())
 
 
 def _form_fault(weights: object, sent: Weights) -> str | None:
@@ -120,15 +118,22 @@ def _form_fault(weights: object, sent: Weights) -> str | None:
     return "holds tensors that were not sent" if len(weights) != len(sent) else None
 
 
+def difference(weights: Weights, sent: Weights) -> Weights:
+    return {
+        name: _difference(weights[name].detach().to(before.device), before)
+        for name, before in sent.items()
+    }
+
+
 def _difference(after: Tensor, before: Tensor) -> Tensor:
     if not before.is_floating_point():
         return after.long() - before.long()
-    difference = after - before
+    change = after.float() - before if before.dtype == torch.bfloat16 else after - before
     # An attention mask may be infinite by design; unchanged, it is no update.
-    return difference if difference.sum().isfinite() else difference.where(after != before, 0)
+    return change if change.sum().isfinite() else change.where(after != before, 0)
 
 
-def _fingerprint(weights: Weights, sent: Weights) -> int:
+def _digest(weights: Weights, sent: Weights) -> int:
     """Hashes a spread of each tensor's values: enough to know a copy, and cheap for any model."""
     digest = hashlib.sha256()
     for name in sent:

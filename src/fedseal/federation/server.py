@@ -1,98 +1,153 @@
 """The server half that only averages. Schemes extend it with their own steps."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
-from fedseal.federation.records import Broadcast, Receipt, Upload
-from fedseal.federation.screening import Screen, Screening, capped, clip_factor
+from fedseal.federation.averaging import (
+    Aggregation,
+    Contribution,
+    RoundAverage,
+    ServerOptimiser,
+    moved,
+)
+from fedseal.federation.records import Receipt, Upload
+from fedseal.federation.screening import Screen, Screening, difference
 from fedseal.models.weights import Weights
 
 log = logging.getLogger("fedseal.uploads")
 Progress = Callable[[int, int], None]
-_COUNTS_FOR_A_MEDIAN = 7
 
 
 def log_refusal(round: int, client: object, reason: str) -> None:
     log.warning("Round %d: client %s's upload %s, and is left out.", round + 1, client, reason)
 
 
-class Server:
-    """Adds each upload to a running sum as it arrives, so memory does not grow with clients."""
+@dataclass(frozen=True)
+class RoundRules:
+    """How a server screens and averages, whatever its scheme."""
 
-    def __init__(
-        self, weights: Weights, clients: int, screening: Screening, *, by_samples: bool
-    ) -> None:
-        self.weights, self.round = weights, 0
+    clients: int
+    trained: Collection[str]
+    screening: Screening
+    aggregation: Aggregation
+
+
+@dataclass(frozen=True)
+class Submission:
+    """An upload that passed screening."""
+
+    upload: Upload
+    """Without its fingerprint, if it had one."""
+    update: Weights
+    """Its difference from the model that its client was sent."""
+    as_received: Weights
+
+
+class ServerHalf:
+    """The shared model, and the steps of a round: receive each upload, settle, and close."""
+
+    def __init__(self, weights: Weights, rules: RoundRules) -> None:
+        self.weights, self.round, self.clients = weights, 0, rules.clients
         self.flagged: set[int] = set()
-        self._screen, self._by_samples = Screen(screening, clients), by_samples
+        self._screen = Screen(rules.screening)
+        self._by_samples = rules.aggregation.weighting == "samples"
+        self._optimiser = ServerOptimiser(rules.aggregation, rules.trained)
+        self._holds_uploads = False
         self._open_round()
 
     def _open_round(self) -> None:
-        self._receipts: list[Receipt] = []
-        self._waiting: list[tuple[Receipt, Weights, int]] = []
-        self._counts: list[int] = []
-        self._sum: Weights = {}
-        self._divisor = 0.0
+        self._refusals: list[Receipt] = []
+        self._average = RoundAverage(self.weights, self._screen.settings, self._holds_uploads)
+        self._settled: list[Contribution] | None = None
 
-    def broadcast(self) -> Broadcast:
-        return Broadcast(self.round, dict(self.weights))
+    def start_from(self, weights: Weights) -> None:
+        """Begin the round from the model of an outside aggregator, and hold the uploads for it."""
+        self.weights, self._holds_uploads = weights, True
+        self._open_round()
 
-    def receive(self, upload: Upload) -> None:
-        update = self._screen.admit(upload, self.round, self.weights)
+    def model_for(self, client: int) -> Weights:
+        """What a client is sent. A scheme may give each its own, the same throughout a round."""
+        return self.weights
+
+    def receive(self, upload: Upload, restore: Callable[[Weights], Weights] | None = None) -> None:
+        """`restore` takes a fingerprint off the upload."""
+        if fault := self._screen.envelope_fault(upload, self.round, self.clients):
+            return self.reject(Receipt(upload.client, False, fault))
+        sent = self.model_for(upload.client)
+        update, as_received = self._screen.admit(upload, sent), upload.weights
         if isinstance(update, str):
-            self.reject(Receipt(upload.client, False, update))
-        else:
-            self._examine(upload, update)
+            return self.reject(Receipt(upload.client, False, update))
+        if restore:
+            upload = replace(upload, weights=restore(as_received))
+            update = difference(upload.weights, sent)
+        return self._examine(Submission(upload, update, as_received))
 
-    def _examine(self, upload: Upload, update: Weights) -> None:
+    def _examine(self, submission: Submission) -> None:
         """A scheme's look at a well-formed upload, which ends in `_accept` or `reject`."""
-        self._accept(Receipt(upload.client, True), update, upload.samples)
+        self._accept(Receipt(submission.upload.client, True), submission)
 
     def reject(self, receipt: Receipt) -> None:
         log_refusal(self.round, receipt.client, receipt.reason)
-        self._receipts.append(receipt)
+        self._refusals.append(receipt)
 
-    def _accept(self, receipt: Receipt, update: Weights, samples: int) -> None:
-        self._counts.append(int(samples) if self._by_samples else 1)
-        self._waiting.append((receipt, update, self._counts[-1]))
-        # A false sample count shows only beside others, so the first few uploads wait.
-        if not self._by_samples or len(self._counts) >= _COUNTS_FOR_A_MEDIAN:
-            self._add_waiting()
+    def _accept(
+        self, receipt: Receipt, submission: Submission, update: Weights | None = None
+    ) -> None:
+        """`update` stands in for the submission's own, if the scheme has treated that."""
+        upload, update = submission.upload, update or submission.update
+        is_exact = update is submission.update and not self.sends_own_models
+        weight = upload.samples if self._by_samples else 1
+        contribution = Contribution(receipt, update, weight, upload.weights if is_exact else None)
+        self._average.add(contribution, self._by_samples)
 
-    def _add_waiting(self) -> None:
-        settings = self._screen.settings
-        for receipt, update, samples in self._waiting:
-            weight = capped(samples, self._counts, settings)
-            bounds = [f"had its sample count capped at {weight:.0f}"] if weight < samples else []
-            scale = clip_factor(update, settings.clip)
-            if scale < 1:
-                bounds.append(f"was clipped to {scale:.2g} of its size")
-            for name, change in update.items():
-                if name not in self._sum:
-                    dtype = torch.float32 if change.is_floating_point() else torch.float64
-                    self._sum[name] = torch.zeros_like(change, dtype=dtype)
-                self._sum[name].add_(change, alpha=weight * scale)
-            self._divisor += weight
-            self._receipts.append(replace(receipt, reason=" and ".join(bounds)))
-        self._waiting = []
+    @property
+    def sends_own_models(self) -> bool:
+        return type(self).model_for is not ServerHalf.model_for
 
-    def close_round(self) -> list[Receipt]:
-        """Average what was accepted. With no good upload the model stays as it was."""
-        self._add_waiting()
-        averaged = dict(self.weights)
-        for name, total in self._sum.items():
-            before = self.weights[name]
-            mean = before + total / self._divisor
-            averaged[name] = (mean if before.is_floating_point() else mean.round()).to(before.dtype)
-        receipts, self.weights = self._receipts, averaged
+    def _after_uploads(self) -> None:
+        """A scheme's work that needs all of a round's uploads."""
+
+    def _settle(self) -> list[Contribution]:
+        if self._settled is None:
+            self._after_uploads()
+            self._settled = self._average.settle(model_is_trained=self.round > 0)
+            for receipt in (c.receipt for c in self._settled if "BatchNorm" in c.receipt.reason):
+                log.warning(
+                    "Round %d: client %d's upload %s.",
+                    self.round + 1,
+                    receipt.client,
+                    receipt.reason,
+                )
+        return self._settled
+
+    def accepted(self) -> dict[int, tuple[Weights, float]]:
+        """After `start_from` and the last upload: each model to average, and its weight."""
+        return {
+            c.receipt.client: (c.result or moved(self.weights, c.update), c.weight)
+            for c in self._settle()
+        }
+
+    def close_round(self, averaged: Weights | None = None) -> list[Receipt]:
+        """Average what was accepted, or take an outside aggregator's result.
+
+        With no good upload the model stays as it was.
+        """
+        accepted = [contribution.receipt for contribution in self._settle()]
+        if accepted and not self._holds_uploads:
+            averaged = moved(self.weights, self._optimiser.step(self._average.mean()))
+        if averaged is not None:
+            self.weights = averaged
+            self._after_averaging()
+        receipts = self._refusals + accepted
         self.round += 1
         self._screen.next_round()
         self._open_round()
         return receipts
+
+    def _after_averaging(self) -> None:
+        """A scheme's change to the new model, whose tensors nobody else holds yet."""
 
     def finish(self, progress: Progress) -> None:
         """A scheme's work after the last round."""
@@ -103,11 +158,14 @@ class Server:
             "weights": self.weights,
             "flagged": sorted(self.flagged),
             "seen": self._screen.state(),
+            "moments": self._optimiser.moments,
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.round, self.flagged = state["round"], set(state["flagged"])
-        self.weights = {
-            name: state["weights"][name].to(t.device) for name, t in self.weights.items()
-        }
+        """The first release stored no moments, and beside an outside aggregator no model."""
+        self.round, self.flagged = state["round"], set(state.get("flagged", ()))
+        stored = state.get("weights", self.weights)
+        self.weights = {name: stored[name].to(t.device) for name, t in self.weights.items()}
         self._screen.load_state(state["seen"])
+        self._optimiser.moments = state.get("moments", {})
+        self._open_round()

@@ -1,9 +1,9 @@
 """Both schemes on Flower's Message API. Needs the [flower] extra."""
 
 from fedseal.flower.fingerprints import FingerprintStrategy
-from fedseal.flower.node import Site, add_key_delivery, robwe_client_app
-from fedseal.flower.robwe import RobWEStrategy
-from fedseal.flower.sanitizer import SanitizerStrategy
+from fedseal.flower.node import add_key_delivery
+from fedseal.flower.site import Site, robwe_client_app
+from fedseal.flower.strategies import RobWEStrategy, SanitizerStrategy
 
 __all__ = [
     "FingerprintStrategy",

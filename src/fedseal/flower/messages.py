@@ -12,7 +12,12 @@ from torch import Tensor
 from fedseal.models.weights import Weights
 
 HELLO, JOIN, KEY = "query.fedseal_hello", "query.fedseal_join", "query.fedseal_key"
-TRAIN = "train"
+FINISH = "query.fedseal_finish"
+FROZEN = "fedseal-frozen"
+"""The record of frozen tensors, for a node that lacks them."""
+COUNT = "num-examples"
+# These go in the strategy's own ConfigRecord, because Flower's mods admit no second one.
+ROUND, FEDERATION, WANTS_METRICS = "fedseal-round", "fedseal-federation", "fedseal-metrics"
 
 
 def content(weights: Weights | None = None, **values: Any) -> RecordDict:
@@ -49,6 +54,11 @@ def _as_type(array: Array, dtype: str) -> Array:
 
 def values_in(message: Message) -> Mapping[str, Any]:
     return message.content.config_records.get("fedseal", {}) if message.has_content() else {}
+
+
+def config_in(message: Message) -> dict[str, Any]:
+    records = message.content.config_records.values()
+    return {name: value for record in records for name, value in record.items()}
 
 
 def from_record(record: ArrayRecord) -> Weights:

@@ -3,8 +3,8 @@
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from pathlib import Path
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -12,45 +12,67 @@ from flwr.serverapp import Grid
 from fedseal.errors import FedsealError
 from fedseal.evidence.registry import is_signed
 from fedseal.flower.messages import HELLO, content, greeting, values_in
+from fedseal.parties.server import Server
 from fedseal.storage import read_json, write_json
 
 log = logging.getLogger("fedseal")
 PAUSE = 1.0
+_GREETING_SECONDS = 60
+_FAILURES_TO_GIVE_UP = 3
 
 
 class Roster:
-    def __init__(self, folder: Path, clients: int, patience: float, admits_stock: bool) -> None:
-        """With `admits_stock`, a node without our handlers is known by its id alone."""
-        self._file, self._patience = folder / "members.json", patience
-        self.clients, self._admits_stock = clients, admits_stock
+    """Greets nodes, gives each a client's number, and keeps the numbers in members.json.
+
+    Where the server makes the keys, a node without our handlers is known by its id alone. The
+    numbers in `reopened` may be taken by a node that has lost its identity.
+    """
+
+    def __init__(self, server: Server, patience: float, reopened: Collection[int] = ()) -> None:
+        self._server, self._file, self._patience = server, server.folder / "members.json", patience
         stored = read_json(self._file, "list of members") if self._file.exists() else {}
         self._members: dict[str, int] = stored.get("members", {})
+        self._reopened = set(reopened)
         self._greeted: set[int] = set()
         self._nodes: dict[int, int] = {}
+        self._silent_until: dict[int, float] = {}
+        self._failures: Counter[int] = Counter()
+        self._last_failure = ""
 
     def identified(self) -> list[int]:
-        """The clients who proved a key of their own."""
-        return [client for name, client in self._members.items() if not name.startswith("node")]
+        """The clients who proved a key of their own, and have not left."""
+        own = (client for name, client in self._members.items() if not name.startswith("node"))
+        return [client for client in own if not self._server.has_left(client)]
 
-    def client_at(self, node: int) -> int | None:
-        return next((client for client, own in self._nodes.items() if own == node), None)
+    def online(self, grid: Grid, insist: bool = False) -> dict[int, int]:
+        """Each connected client's node. Nodes not met before are asked who they are.
 
-    def online(self, grid: Grid) -> dict[int, int]:
-        """Each connected client's node. Nodes not met before are asked who they are."""
-        connected = set(grid.get_node_ids())
-        if strangers := sorted(connected - self._greeted):
-            self._greet(grid, strangers)
-        return {client: node for client, node in self._nodes.items() if node in connected}
+        One that gave no answer is left alone for a while, unless the caller must `insist`.
+        """
+        connected, now = set(grid.get_node_ids()), time.monotonic()
+        strangers = sorted(connected - self._greeted)
+        if due := [n for n in strangers if insist or self._silent_until.get(n, now) <= now]:
+            self._greet(grid, due)
+        return {
+            client: node
+            for client, node in self._nodes.items()
+            if node in connected and not self._server.has_left(client)
+        }
 
     def wait_for(self, grid: Grid, count: int) -> None:
-        deadline = time.monotonic() + self._patience
-        while (present := len(self.online(grid))) < count:
+        deadline, insist = time.monotonic() + self._patience, False
+        while (present := len(self.online(grid, insist))) < count:
+            failing = sum(times >= _FAILURES_TO_GIVE_UP for times in self._failures.values())
+            if present == 0 and failing >= count:
+                raise FedsealError(f"No node could say who it is. {self._last_failure}")
             if time.monotonic() > deadline:
                 raise FedsealError(
                     f"Only {present} of {count} clients connected within {self._patience:g} s. "
-                    "Start the others and check their logs, or raise the patience."
+                    "Start the others and check their logs, or raise the patience. "
+                    + self._last_failure
                 )
-            time.sleep(PAUSE)
+            time.sleep(PAUSE * insist)
+            insist = True
 
     def reach(
         self,
@@ -62,60 +84,103 @@ class Roster:
     ) -> dict[int, Message]:
         """Each client's reply. One that fails is tried again, on whatever node it comes back."""
         replies: dict[int, Message] = {}
-        deadline = time.monotonic() + self._patience
+        deadline, insist = time.monotonic() + self._patience, False
+        failures: Counter[int] = Counter()
         while True:
-            online = self.online(grid)
-            asked = {online[c]: c for c in clients if c in online and c not in replies}
-            messages = [Message(content_for(c), node, kind) for node, c in asked.items()]
-            for node, reply in answered(
-                grid.send_and_receive(messages, timeout=timeout), asked
-            ).items():
-                replies[asked[node]] = reply
-            if len(replies) == len(clients) or time.monotonic() > deadline:
+            online = self.online(grid, insist)
+            waiting = {c: online[c] for c in clients if c in online and c not in replies}
+            replies |= ask(grid, waiting, kind, content_for, timeout)
+            failures.update(waiting.keys() - replies.keys())
+            hopeful = [
+                c for c in clients if c not in replies and failures[c] < _FAILURES_TO_GIVE_UP
+            ]
+            if not hopeful or time.monotonic() > deadline:
                 return replies
+            insist = any(client not in online for client in hopeful)
             time.sleep(PAUSE)
 
     def _greet(self, grid: Grid, nodes: list[int]) -> None:
-        nonce = os.urandom(16)
-        hellos = [Message(content(nonce=nonce), node, HELLO) for node in nodes]
+        nonce, timeout = os.urandom(16), min(self._patience, _GREETING_SECONDS)
+        federation = self._server.federation
+        hellos = [Message(content(nonce=nonce, federation=federation), n, HELLO) for n in nodes]
         replies = {
-            r.metadata.src_node_id: r for r in grid.send_and_receive(hellos, timeout=self._patience)
+            r.metadata.src_node_id: r for r in grid.send_and_receive(hellos, timeout=timeout)
         }
         met = []
-        for node in (node for node in nodes if node in replies):
-            said = values_in(replies[node])
-            public, signature = said.get("public_key"), said.get("signature")
-            is_bytes = isinstance(public, bytes) and isinstance(signature, bytes)
-            if is_bytes and is_signed(said["public_key"], greeting(nonce, node), said["signature"]):
-                met.append((node, said["public_key"].hex(), said.get("client")))
-            elif self._admits_stock:
-                met.append((node, f"node {node}", None))
-            else:
-                log.warning("Node %d did not prove an identity, and is left out for now.", node)
+        for node in nodes:
+            if node not in replies:
+                # So a silent node costs a tenth of the run's time at most.
+                self._silent_until[node] = time.monotonic() + 10 * timeout
+                log.warning("Node %d did not answer within %g s, and is left out.", node, timeout)
+            elif identity := self._identity_in(replies[node], greeting(nonce, node)):
+                met.append((node, identity, values_in(replies[node]).get("client")))
         for node, identity, wish in sorted(met, key=lambda one: one[2] is None):
             self._admit(node, identity, wish)
         write_json(self._file, {"members": self._members})
 
+    def _identity_in(self, reply: Message, signed: bytes) -> str | None:
+        said, node = values_in(reply), reply.metadata.src_node_id
+        public, signature = said.get("public_key"), said.get("signature")
+        if isinstance(public, bytes) and isinstance(signature, bytes):
+            if is_signed(public, signed, signature):
+                return public.hex()
+        elif self._server.scheme.issues_keys:
+            log.info("Node %d is known by its id alone. %s", node, failure_of(reply))
+            return f"node {node}"
+        self._last_failure = f"Node {node} did not prove an identity. {failure_of(reply)}"
+        self._failures[node] += 1
+        if self._failures[node] == 1:
+            log.warning("%s", self._last_failure)
+        return None
+
     def _admit(self, node: int, identity: str, wish: object) -> None:
         self._greeted.add(node)
+        self._failures.pop(node, None)
         if identity not in self._members:
-            free = sorted(set(range(self.clients)) - set(self._members.values()))
+            unused = set(range(self._server.half.clients)) - set(self._members.values())
+            free = [*sorted(unused), *sorted(self._reopened)]
             if not free:
                 log.warning(
-                    "Node %d is none of the %d clients, and is left out.", node, self.clients
+                    "Node %d is none of the %d clients, and is left out. To admit it, resume with "
+                    "more clients; if it has lost its folder, with replace=[ITS NUMBER].",
+                    node,
+                    self._server.half.clients,
                 )
                 return
-            self._members[identity] = wish if isinstance(wish, int) and wish in free else free[0]
+            client = wish if isinstance(wish, int) and wish in free else free[0]
+            self._members = {name: c for name, c in self._members.items() if c != client}
+            self._members[identity] = client
+        self._reopened.discard(self._members[identity])
         self._nodes[self._members[identity]] = node
 
 
-def answered(replies: Iterable[Message], asked: Collection[int]) -> dict[int, Message]:
-    """By node. A dead node's error comes from the SuperLink, and a late reply does not come."""
-    good = {
-        reply.metadata.src_node_id: reply
-        for reply in replies
-        if reply.has_content() and reply.metadata.src_node_id in asked
-    }
-    for node in sorted(set(asked) - set(good)):
-        log.warning("Node %d failed, or did not answer in time.", node)
+def ask(
+    grid: Grid,
+    nodes: dict[int, int],
+    kind: str,
+    content_for: Callable[[int], RecordDict],
+    timeout: float,
+) -> dict[int, Message]:
+    """One message to each client's node, and the good replies by client."""
+    if not nodes:
+        return {}
+    messages = [Message(content_for(client), node, kind) for client, node in nodes.items()]
+    return answered(grid.send_and_receive(messages, timeout=timeout), nodes)
+
+
+def answered(replies: Iterable[Message], nodes: dict[int, int]) -> dict[int, Message]:
+    """By client. A dead node's error comes from the SuperLink, and a late reply does not come."""
+    by_node, good = {reply.metadata.src_node_id: reply for reply in replies}, {}
+    for client, node in sorted(nodes.items()):
+        if node in by_node and by_node[node].has_content():
+            good[client] = by_node[node]
+        else:
+            cause = failure_of(by_node[node]) if node in by_node else ""
+            log.warning("Client %d failed, or did not answer in time. %s", client, cause)
     return good
+
+
+def failure_of(reply: Message) -> str:
+    """A node's error as one short line, since a node may write anything there."""
+    words = str(reply.error.reason or "").split() if reply.has_error() else []
+    return f"It said: {' '.join(words)[-400:]!r}" if words else ""

@@ -1,93 +1,100 @@
 """RobWE for a hand-written server."""
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from fedseal.errors import FedsealError
-from fedseal.evidence.keys import Secrets, key_name
-from fedseal.evidence.registry import Commitment, Registry
 from fedseal.federation.records import Broadcast, Receipt, Upload
-from fedseal.loops.checks import require_clients, settings_from
-from fedseal.models.weights import weights_of
-from fedseal.schemes.robwe import enrolment
-from fedseal.schemes.robwe.server import RobWEServerHalf
-from fedseal.schemes.robwe.settings import PAPER, RobWESettings
-from fedseal.schemes.robwe.stored_head import layout_for
-from fedseal.storage import pack, read_bytes, unpack, write_atomically
+from fedseal.fingerprints.issuing import Fingerprinter
+from fedseal.loops.server import GivenNames, open_server
+from fedseal.models.calls import Inputs
+from fedseal.parties.members import Acceptance
+from fedseal.schemes.robwe.scheme import RobWE
 
 
 class RobWEServer:
     """Invites clients, checks their slices and averages their bodies.
 
     `example` is a batch of inputs. `folder` gets the server's key, the registry and a checkpoint
-    a round, from which `resume` goes on. A key already there is used again. `settings` are those
-    of [robwe] and [screening] in an experiment file.
+    a round, from which `resume` goes on. A key already there is used again. `names` are the
+    institutions, for the registry: a list, or a dict by client number and "server". With
+    `fingerprints`, each client is sent a copy of its own. `aggregation` is that table of an
+    experiment file, and `settings` are those of [robwe] and [screening].
     """
 
     def __init__(
         self,
         model: nn.Module,
-        example: Tensor,
+        example: Inputs,
         *,
         clients: int,
         folder: str | os.PathLike[str],
         head: Sequence[str] | None = None,
         resume: bool = False,
         preset: str = "default",
+        names: GivenNames = None,
+        fingerprints: Fingerprinter | None = None,
+        aggregation: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        require_clients(clients)
-        own, screening = settings_from(RobWESettings, PAPER, preset, settings)
-        self._folder = Path(folder)
-        layout = layout_for(self._folder / "keys" / key_name(None), own, model, example, head)
-        secret, research = Secrets(self._folder / "keys").recall(None)
-        self._key = enrolment.server_key(secret, layout, clients, own, research)
-        self._key.save(self._folder / "keys" / key_name(None))
-        self._half = RobWEServerHalf(weights_of(model, layout.body), self._key, own, screening)
-        self._checkpoint = self._folder / "checkpoint.safetensors"
-        self._is_registered = False
-        if resume and self._checkpoint.exists():
-            content = read_bytes(self._checkpoint, "checkpoint")
-            self._half.load_state(unpack(content, str(self._checkpoint)))
-            self._is_registered = True
+        settings |= {"head": head, "resume": resume, "preset": preset, "names": names}
+        self._server = open_server(
+            RobWE(),
+            model,
+            example,
+            clients=clients,
+            folder=folder,
+            aggregation=aggregation,
+            **settings,
+        )
+        if fingerprints:
+            self._server.use_fingerprints(fingerprints)
 
     @property
     def round(self) -> int:
         """How many rounds have been closed."""
-        return self._half.round
+        return self._server.round
 
     @property
     def flagged(self) -> list[int]:
         """The clients caught tampering."""
-        return sorted(self._half.flagged)
+        return sorted(self._server.half.flagged)
 
-    def invite(self, client: int) -> bytes:
-        """Holds the client's slice, so send it to that client alone. Clients count from 0."""
-        return enrolment.invite(self._key, client).to_bytes()
+    def invite(self, client: int, *, replace: bool = False) -> bytes:
+        """Holds the client's slice, so send it to that client alone. Clients count from 0.
+
+        With `replace`, a client that has lost its key may make and register a new one.
+        """
+        return self._server.invite(client, replace).to_bytes()
 
     def register(self, commitments: Iterable[bytes]) -> str:
-        """Write registry.json from the clients' commitments, and return the digest to publish."""
-        registry = Registry.gather(self._key, map(Commitment.from_bytes, commitments))
-        registry = registry.save(self._folder / "registry.json")
-        self._is_registered = True
-        return registry.digest
+        """Put the clients' commitments in registry.json, and return the digest to publish.
 
-    def broadcast(self, *, last: bool = False) -> Broadcast:
-        """The body, for the round's clients; or with `last`, the final one, for all of them."""
-        if not self._is_registered:
-            raise FedsealError("Call register() with the clients' commitments before training.")
-        return replace(self._half.broadcast(), is_last=last)
+        Call it again for a client that joins late or replaces its key.
+        """
+        return self._server.register(map(Acceptance.read, commitments)) or ""
+
+    def add_client(self, name: str | None = None) -> int:
+        """Make a place beyond `clients`, and return the number to invite."""
+        return self._server.add_client(name)
+
+    def remove(self, client: int) -> str:
+        """Record that a client has left, and return the digest to publish. Its key stays good."""
+        self._server.remove(client)
+        return self._server.digest or ""
+
+    def broadcast(self, *, last: bool = False, to: int | None = None) -> Broadcast:
+        """The body, for the round's clients; or with `last`, the final one, for all of them.
+
+        With fingerprints, ask for each client's in turn, by `to`.
+        """
+        return self._server.broadcast(to, last=last)
 
     def receive(self, upload: Upload) -> None:
-        self._half.receive(upload)
+        self._server.receive(upload)
 
     def close_round(self) -> list[Receipt]:
         """Average the good uploads. Each receipt has `client`, `accepted` and `reason`."""
-        receipts = self._half.close_round()
-        write_atomically(self._checkpoint, pack(self._half.state()), secret=True)
-        return receipts
+        return self._server.close_round()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedseal.errors import FedsealError
 from fedseal.models.calls import Inputs, call, field_of, placer, tensors_in
 
 Weights = dict[str, Tensor]
@@ -64,3 +65,12 @@ def predict(model: nn.Module, batches: Iterable[Inputs]) -> Tensor:
 
 def is_finite(weights: Mapping[str, Tensor]) -> bool:
     return all(bool(tensor.isfinite().all()) for tensor in weights.values())
+
+
+def require_form(weights: Mapping[str, Tensor], expected: Weights, subject: str) -> None:
+    for name, tensor in expected.items():
+        if name not in weights or weights[name].shape != tensor.shape:
+            raise FedsealError(
+                f"{subject} has no {name} of shape {tuple(tensor.shape)}. "
+                "Every party must use the same model and the same head."
+            )

@@ -1,1 +1,1 @@
-"""The durable server and client, which every driver uses."""
+"""One durable server and one durable client, which every driver runs with any scheme."""

@@ -30,7 +30,7 @@ class FedAvgClient:
     def plan(self, broadcast: Broadcast) -> Plan:
         return Plan(self.client, broadcast.round, self._start(broadcast), self._phases())
 
-    def upload(self, round: int, trained: Weights, samples: int) -> Upload:
+    def upload(self, round: int, trained: Weights, samples: float) -> Upload:
         self.keep(trained)
         body = {name: tensor for name, tensor in trained.items() if name not in self._head}
         return Upload(self.client, round, body, samples)

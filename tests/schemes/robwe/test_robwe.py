@@ -1,15 +1,12 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROBWE, TINY, global_weights, key, reachable, run, shares, summary_of
+from support import ROBWE, global_weights, key, parties_of, reachable, run, shares, summary_of
 
 import fedseal
-from fedseal.evidence.keys import Secrets, load_key
+from fedseal.evidence.keys import load_key
 from fedseal.experiment.directory import RunDirectory
-from fedseal.experiment.loading import load_experiment
-from fedseal.experiment.parties import SCHEMES
-from fedseal.experiment.setup import UserInputs, build_setup
-from fedseal.federation.server import Server
+from fedseal.federation.server import ServerHalf
 from fedseal.federation.training import Job, Trainer
 from fedseal.models.architectures import CNN
 from fedseal.schemes.robwe.detector import StatisticalDetector
@@ -103,8 +100,8 @@ def test_any_modules_can_be_the_head(tmp_path, head, layers):
 
 
 def test_features_are_computed_once_a_round_and_change_nothing():
-    setup = build_setup(load_experiment(TINY, {"federation.head_epochs": 10}), UserInputs())
-    parties = SCHEMES["robwe"](setup, Secrets(None, 0))
+    parties = parties_of({"federation.head_epochs": 10})
+    setup = parties.setup
     job = Job(parties.clients[0].plan(parties.server.broadcast()), setup.shares[0])
     trainer, seen = Trainer(setup.model, setup.recipe), []
     setup.model.conv1.register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
@@ -115,8 +112,8 @@ def test_features_are_computed_once_a_round_and_change_nothing():
 
 
 def test_no_head_and_no_private_key_reaches_the_server(tmp_path, monkeypatch):
-    crossed, receive = [], Server.receive
-    monkeypatch.setattr(Server, "receive", lambda *both: (crossed.append(both), receive(*both)))
+    crossed, receive = [], ServerHalf.receive
+    monkeypatch.setattr(ServerHalf, "receive", lambda *both: (crossed.append(both), receive(*both)))
     run(tmp_path)
     known = list(reachable(crossed))
     blobs = {item for item in known if isinstance(item, bytes)}

@@ -10,6 +10,7 @@ from support import (
     global_weights,
     key,
     model_of,
+    parties_of,
     reachable,
     run,
     sample,
@@ -19,12 +20,10 @@ from support import (
 from torch import nn
 
 import fedseal
-from fedseal.evidence.keys import Secrets, load_key
+from fedseal.evidence.keys import load_key
 from fedseal.experiment.backdoors import load_trigger
 from fedseal.experiment.directory import RunDirectory
-from fedseal.experiment.loading import PRESETS, load_experiment, merged
-from fedseal.experiment.parties import SCHEMES
-from fedseal.experiment.setup import UserInputs, build_setup
+from fedseal.experiment.loading import PRESETS, load_experiment
 from fedseal.marks.triggers import Trigger
 
 UNDEFENDED = "models/undefended.safetensors"
@@ -75,13 +74,15 @@ def test_a_conflict_is_resolved(tmp_path):
     assert summary["wdr"] >= 0.99 and summary["asr_any"] < 0.15 and summary["targets_right"] == 2
 
 
-def parties_of(*changes):
-    setup = build_setup(load_experiment(merged(TINY, TINY_SANITIZER, *changes)), UserInputs())
-    return setup, SCHEMES["sanitizer"](setup, Secrets(None, 0))
-
-
 def test_the_server_holds_no_trigger_and_data_of_its_own():
-    setup, parties = parties_of({"data.max_per_client": None, "data.max_test": None})
+    parties = parties_of(TINY_SANITIZER, {"data.max_per_client": None, "data.max_test": None})
+    setup = parties.setup
+
+    def most_images(root):
+        tensors = (item for item in reachable(root) if isinstance(item, torch.Tensor))
+        return max(len(tensor) for tensor in tensors if tensor.shape[-2:] == (28, 28))
+
+    assert most_images(parties.server) == len(setup.defence) < most_images(parties.data[0])
     assert not any(isinstance(item, Trigger) for item in reachable(parties.server))
     assert any(isinstance(item, Trigger) for item in reachable(parties))
 
@@ -123,8 +124,8 @@ def test_a_blended_trigger_is_removed_though_few_of_its_pixels_are_recovered(tmp
 
 def test_a_trigger_from_an_image_file(tmp_path):
     Image.new("RGB", (5, 3), "white").save(tmp_path / "logo.png")
-    _, parties = parties_of({"triggers.files": [tmp_path / "logo.png"]})
-    stamped = parties.triggers[0].stamp(torch.zeros(1, 1, 28, 28))
+    parties = parties_of(TINY_SANITIZER, {"triggers.files": [tmp_path / "logo.png"]})
+    stamped = parties.backdoors.triggers[0][0].stamp(torch.zeros(1, 1, 28, 28))
     assert stamped.sum() == stamped[..., -3:, -5:].sum() == 15
 
 

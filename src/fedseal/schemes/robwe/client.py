@@ -12,6 +12,8 @@ from fedseal.schemes.robwe.settings import RobWESettings
 
 
 class RobWEClientHalf(FedRepClient):
+    """Embeds both marks, by projection or by a term in the loss."""
+
     def __init__(
         self,
         key: Key,
@@ -52,7 +54,7 @@ class RobWEClientHalf(FedRepClient):
         if self._projects:
             self._mark.project(self._head)
 
-    def upload(self, round: int, trained: Weights, samples: int) -> Upload:
+    def upload(self, round: int, trained: Weights, samples: float) -> Upload:
         upload = super().upload(round, trained, samples)
         if self._projects:
             self._slice.project(upload.weights, self._false_bits)

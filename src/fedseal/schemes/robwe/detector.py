@@ -10,6 +10,8 @@ _ROUNDING = 1e-9
 
 
 class StatisticalDetector:
+    """Accepts a slice whose match rate is not far below the others'."""
+
     def __init__(self, beta: int) -> None:
         self._beta = beta
         self._records: list[tuple[int, float]] = []

@@ -6,18 +6,9 @@ from fedseal.errors import FedsealError, nearest
 from fedseal.evidence.keys import Key, public_key
 from fedseal.marks.expansion import derive_secret
 from fedseal.marks.placement import common_mark, private_mark
-from fedseal.marks.record import Bytes32, Record
-from fedseal.marks.weight_mark import WeightMark
 from fedseal.models.layout import Layout, Shapes, within
+from fedseal.schemes.invitation import Invitation
 from fedseal.schemes.robwe.settings import RobWESettings
-
-
-class Invitation(Record):
-    """For one client's eyes only."""
-
-    federation: Bytes32
-    client: int
-    slice: WeightMark
 
 
 def markable(layout: Layout, part: str, chosen: Sequence[str] | None) -> Shapes:
@@ -59,21 +50,9 @@ def server_key(
     )
 
 
-def invite(server: Key, client: int) -> Invitation:
-    assert server.common
-    if not 0 <= client < server.common.clients:
-        raise FedsealError(f"Clients are numbered 0 to {server.common.clients - 1}, not {client}.")
-    return Invitation(
-        federation=server.federation, client=client, slice=server.common.slices[client]
-    )
-
-
 def client_key(
     secret: bytes, invitation: Invitation, layout: Layout, settings: RobWESettings, research: bool
 ) -> Key:
-    body = layout.trained_in("body")
-    if any(body.get(segment.tensor) != segment.shape for segment in invitation.slice.segments):
-        raise FedsealError("The invitation is for another model or head. Use the server's.")
     layers = markable(layout, "head", settings.layers)
     return Key(
         scheme="robwe",

@@ -2,55 +2,56 @@
 
 from typing import Any
 
-from fedseal.evidence.keys import Key
-from fedseal.federation.records import Receipt, Upload
-from fedseal.federation.screening import Screening
-from fedseal.federation.server import Server
+from fedseal.federation.records import Receipt
+from fedseal.federation.server import RoundRules, ServerHalf, Submission
+from fedseal.marks.placement import CommonMark
 from fedseal.models.weights import Weights
 from fedseal.schemes.robwe.detector import StatisticalDetector
 from fedseal.schemes.robwe.settings import RobWESettings
 
 
-class RobWEServerHalf(Server):
+class RobWEServerHalf(ServerHalf):
+    """Refuses uploads whose slice was tampered with, and keeps the accepted slices in the body."""
+
     def __init__(
-        self, body: Weights, key: Key, settings: RobWESettings, screening: Screening
+        self, body: Weights, rules: RoundRules, common: CommonMark, settings: RobWESettings
     ) -> None:
-        assert key.common
-        super().__init__(body, key.common.clients, screening, by_samples=False)
-        self._common, self._settings = key.common, settings
+        super().__init__(body, rules)
+        self._common, self._settings = common, settings
         self._detector = StatisticalDetector(settings.beta)
-        self._undecided: dict[int, tuple[float, Weights]] = {}
+        self._undecided: dict[int, tuple[float, Submission]] = {}
         self.contributors: set[int] = set()
 
-    def _examine(self, upload: Upload, update: Weights) -> None:
-        rate = self._common.slices[upload.client].match_rate(upload.weights)
+    def _examine(self, submission: Submission) -> None:
+        # Taking a fingerprint off could flip a bit that the client embedded honestly.
+        client = submission.upload.client
+        rate = self._common.slice(client).match_rate(submission.as_received)
         if self._settings.detector == "statistical":  # it needs the whole round's rates
-            self._undecided[upload.client] = rate, update
+            self._undecided[client] = rate, submission
         else:
-            self._decide(
-                upload.client, rate, update, rate == 1 or self._settings.detector == "none"
-            )
+            self._decide(rate, submission, rate == 1 or self._settings.detector == "none")
 
-    def _decide(self, client: int, rate: float, update: Weights, honest: bool) -> None:
+    def _decide(self, rate: float, submission: Submission, honest: bool) -> None:
+        client = submission.upload.client
         if honest:
             self.contributors.add(client)
-            self._accept(Receipt(client, True, match_rate=rate), update, samples=1)
+            self._accept(Receipt(client, True, match_rate=rate), submission)
         else:
             self.flagged.add(client)
             self.reject(Receipt(client, False, "has a tampered slice", rate))
 
-    def close_round(self) -> list[Receipt]:
+    def _after_uploads(self) -> None:
         if self._undecided:
             verdicts = self._detector.judge({c: rate for c, (rate, _) in self._undecided.items()})
-            for client, (rate, update) in self._undecided.items():
-                self._decide(client, rate, update, verdicts[client])
+            for client, (rate, submission) in self._undecided.items():
+                self._decide(rate, submission, verdicts[client])
             self._undecided = {}
-        receipts = super().close_round()
+
+    def _after_averaging(self) -> None:
         # Averaging dilutes a slice, and a client that is seldom sampled could not show its part.
-        if self._settings.restore and any(receipt.accepted for receipt in receipts):
-            for client in self.contributors:
-                self._common.slices[client].project_in_place(self.weights)
-        return receipts
+        if self._settings.restore:
+            for client in sorted(self.contributors):
+                self._common.slice(client).project_in_place(self.weights)
 
     def state(self) -> dict[str, Any]:
         own = {"contributors": sorted(self.contributors), "detector": self._detector.state()}

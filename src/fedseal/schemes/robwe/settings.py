@@ -11,6 +11,8 @@ PAPER = {"embedding": "loss", "detector": "statistical", "restore": False, "refi
 
 
 class RobWESettings(Settings):
+    """The table [robwe] of an experiment file."""
+
     bits: int | None = Field(default=None, ge=MIN_BITS, le=MAX_BITS)
     slice_bits: int | None = Field(default=None, ge=1, le=MAX_BITS)
     layers: tuple[str, ...] | None = None

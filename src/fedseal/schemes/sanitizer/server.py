@@ -2,25 +2,35 @@
 
 from typing import Any
 
-from fedseal.federation.records import Receipt, Upload
-from fedseal.federation.screening import Screening
-from fedseal.federation.server import Progress, Server
-from fedseal.models.weights import Weights
+from fedseal.evidence.keys import Key
+from fedseal.federation.records import Receipt
+from fedseal.federation.server import Progress, ServerHalf, Submission
+from fedseal.schemes.base import ServerInputs
 from fedseal.schemes.sanitizer.pipeline import SanitizerPipeline
+from fedseal.schemes.sanitizer.server_model import ServerModel
+from fedseal.schemes.sanitizer.settings import SanitizerSettings
 
 
-class SanitizerServerHalf(Server):
-    def __init__(self, weights: Weights, pipeline: SanitizerPipeline, screening: Screening) -> None:
-        super().__init__(weights, len(pipeline.keys), screening, by_samples=True)
-        self.pipeline = pipeline
-        self.unsanitised = weights
+class SanitizerServerHalf(ServerHalf):
+    """Searches each upload for a trigger, and relearns the final model."""
 
-    def _examine(self, upload: Upload, update: Weights) -> None:
-        super()._examine(upload, self.pipeline.inspect(upload, update, self.weights))
+    def __init__(
+        self, inputs: ServerInputs[SanitizerSettings], key: Key, issued: list[Key]
+    ) -> None:
+        super().__init__(inputs.body(), inputs.rules())
+        assert inputs.defence
+        spare = ServerModel(inputs.model, inputs.layout, inputs.defence, inputs.seed, inputs.bf16)
+        self.pipeline = SanitizerPipeline(inputs.model, spare, key, issued, inputs.settings)
+        self.pipeline.keys = issued  # the same list, so that each sees the other's changes
+        self.unsanitised = self.weights
 
-    def close_round(self) -> list[Receipt]:
+    def _examine(self, submission: Submission) -> None:
+        upload = submission.upload
+        treated = self.pipeline.inspect(upload, submission.update, self.weights)
+        self._accept(Receipt(upload.client, True), submission, treated)
+
+    def _after_uploads(self) -> None:
         self.pipeline.inspector.recover_pending(self.round, self.weights)
-        return super().close_round()
 
     def finish(self, progress: Progress) -> None:
         self.unsanitised = self.weights

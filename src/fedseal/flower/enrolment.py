@@ -1,0 +1,109 @@
+"""The server's exchanges with nodes outside the rounds: joining, and the final model."""
+
+import logging
+from collections.abc import Collection
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedseal.errors import FedsealError
+from fedseal.flower import messages
+from fedseal.flower.messages import content, values_in
+from fedseal.flower.roster import Roster, ask
+from fedseal.parties.checkpoint import REGISTRY_FILE
+from fedseal.parties.members import Acceptance
+from fedseal.parties.server import Server
+from fedseal.storage import read_bytes
+
+log = logging.getLogger("fedseal")
+
+
+class Enrolment:
+    """Invites each node once a run, and registers those that make their own keys."""
+
+    def __init__(self, server: Server, patience: float, replaced: Collection[int]) -> None:
+        self._server, self._replaced = server, set(replaced)
+        self._roster = Roster(server, patience, replaced)
+        self._joined: dict[int, int] = {}
+        self._published: str | None = None
+        self.timeout = 3600.0
+
+    def begin(self, grid: Grid, founders: int) -> None:
+        """Before the first round, `founders` clients must have joined."""
+        if not self._server.scheme.issues_keys and self._server.round == 0:
+            self._roster.wait_for(grid, founders)
+            present = self._roster.online(grid)
+            replies = self._roster.reach(grid, present, messages.JOIN, self._invite, self.timeout)
+            if missing := sorted(present.keys() - replies.keys()):
+                raise FedsealError(f"Clients {missing} could not join. The log gives the cause.")
+            self._server.register(map(_acceptance_in, replies.keys(), replies.values()))
+            self._joined = self._roster.online(grid)
+        self._announce_digest()
+
+    def wait_for_one(self, grid: Grid) -> None:
+        self._roster.wait_for(grid, 1)
+
+    def present(self, grid: Grid, insist: bool = False) -> dict[int, int]:
+        """The node of each client that can train now. One that has just come is invited first."""
+        online = self._roster.online(grid, insist)
+        if self._server.scheme.issues_keys:
+            return online
+        new = {client: node for client, node in online.items() if self._joined.get(client) != node}
+        for client, reply in ask(grid, new, messages.JOIN, self._invite, self.timeout).items():
+            try:
+                self._server.register([_acceptance_in(client, reply)])
+                self._joined[client] = new[client]
+            except FedsealError as error:
+                log.warning("Client %d is left out. %s", client, error)
+        self._announce_digest()
+        return {client: node for client, node in online.items() if self._joined.get(client) == node}
+
+    def _invite(self, client: int) -> RecordDict:
+        invitation = self._server.invite(client, client in self._replaced)
+        return content(invitation=invitation.to_bytes(), federation=self._server.federation)
+
+    def _announce_digest(self) -> None:
+        if self._server.digest != self._published:
+            self._published = self._server.digest
+            logging.getLogger("flwr").info(
+                "Publish this registry digest now, to date the keys: %s", self._published
+            )
+
+    def deliver(self, grid: Grid) -> None:
+        """Send each client its final model, the registry and, if the server made it, its key."""
+        server = self._server
+        self.present(grid)
+        kind = messages.KEY if server.scheme.issues_keys else messages.FINISH
+        done = self._roster.reach(grid, self._roster.identified(), kind, self._parcel, self.timeout)
+        missing = [
+            c for c in range(server.half.clients) if c not in done and not server.has_left(c)
+        ]
+        if missing and server.scheme.issues_keys:
+            keys = server.key_file(None).parent
+            log.warning("The keys of clients %s were not sent. They are in %s.", missing, keys)
+        elif missing:
+            log.warning("Clients %s lack the final model. Run again with resume=True.", missing)
+        unmarked = [c for c, reply in done.items() if values_in(reply).get("marked") is False]
+        if unmarked:
+            problem = f"The models of clients {unmarked} do not verify. Their logs give the cause."
+            if len(unmarked) == len(done):
+                raise FedsealError(problem)
+            log.warning(problem)
+
+    def _parcel(self, client: int) -> RecordDict:
+        server = self._server
+        weights, file = server.broadcast(client).weights, server.folder / REGISTRY_FILE
+        said = {"round": server.round, "federation": server.federation}
+        if server.key:
+            said["registry"] = read_bytes(file, "registry")
+        if server.scheme.issues_keys:
+            whole = server.with_aliases(weights | server.frozen.weights)
+            return content(whole, key=server.issued[client].to_bytes(), **said)
+        return content(weights, **said)
+
+
+def _acceptance_in(client: int, reply: Message) -> Acceptance:
+    acceptance = Acceptance.read(values_in(reply).get("commitment", b""))
+    if acceptance.client != client:
+        raise FedsealError(f"Client {client} answered for another client.")
+    return acceptance

@@ -1,0 +1,143 @@
+"""The ClientApp of a node that makes its own key, and keeps a head."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.client.mod.utils import make_ffn
+from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import Mod
+from torch import nn
+
+from fedseal.data.datasets import probe_of
+from fedseal.federation.records import Broadcast
+from fedseal.flower import messages
+from fedseal.flower.messages import (
+    as_record,
+    config_in,
+    content,
+    from_record,
+    in_form_of,
+    values_in,
+    weights_in,
+)
+from fedseal.flower.node import add_handler, folder_of, hello
+from fedseal.loops.client import LoopClient
+from fedseal.storage import read_bytes, write_atomically
+
+_INVITATION_FILE = "invitation.json"
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a node trains. Only the model's body ever leaves it."""
+
+    model: nn.Module
+    data: Any
+    """A torch Dataset of (input, target) pairs or of dicts."""
+    train_epoch: Callable[[nn.Module], object] | None = None
+    """Your own loop over the data, once. Without it the built-in one runs, with `sgd`."""
+    sgd: Mapping[str, Any] = field(default_factory=dict)
+    """The keywords of `RobWEClient.train`, among them `loss` and `collate_fn`."""
+    head: Sequence[str] | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Further keywords of `RobWEClient`."""
+
+
+def robwe_client_app(site_of: Callable[[Context], Site], mods: Sequence[Mod] = ()) -> ClientApp:
+    """A ClientApp for `RobWEStrategy`. Keys, head and model go to the node's `fedseal-dir`.
+
+    `mods` wrap training. A handler that you add with `@app.evaluate()` is given the node's whole
+    model, head included.
+    """
+    return _SiteApp(site_of, list(mods))
+
+
+class _SiteApp(ClientApp):
+    """Answers a `SchemeStrategy` of any scheme whose clients make their own keys."""
+
+    def __init__(self, site_of: Callable[[Context], Site], mods: list[Mod]) -> None:
+        super().__init__()
+        self._site_of, self._training_mods = site_of, mods
+        add_handler(self, messages.HELLO, hello)
+        add_handler(self, messages.JOIN, self._join)
+        add_handler(self, "train", self._train)
+        add_handler(self, messages.FINISH, self._finish)
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        if message.metadata.message_type.startswith("evaluate"):
+            site, client = self._open(message, context)
+            if not any(name.startswith("evaluate") for name in self._registered_funcs):
+                counted = MetricRecord({messages.COUNT: len(site.data)})
+                return Message(RecordDict({"metrics": counted}), reply_to=message)
+            whole = client.personalised(_broadcast_in(message))
+            message.content[next(iter(message.content.array_records))] = as_record(whole)
+        return super().__call__(message, context)
+
+    def _open(
+        self, message: Message, context: Context, invitation: bytes | None = None
+    ) -> tuple[Site, LoopClient]:
+        site, folder = self._site_of(context), folder_of(message, context)
+        invitation = invitation or read_bytes(folder / _INVITATION_FILE, "invitation")
+        example = probe_of(site.data, site.sgd.get("collate_fn"))
+        options = {"invitation": invitation, "folder": folder, "head": site.head, **site.settings}
+        return site, LoopClient(site.model, example, **options)
+
+    def _join(self, message: Message, context: Context) -> Message:
+        invitation = values_in(message)["invitation"]
+        _, client = self._open(message, context, invitation)
+        write_atomically(folder_of(message, context) / _INVITATION_FILE, invitation, secret=True)
+        return Message(content(commitment=client.commitment), reply_to=message)
+
+    def _train(self, message: Message, context: Context) -> Message:
+        (site, client), broadcast = self._open(message, context), _broadcast_in(message)
+        (form,), config = message.content.array_records.values(), config_in(message)
+
+        def train(message: Message, _: Context) -> Message:
+            metrics = _run_epochs(site, client, broadcast, config.get("proximal-mu"))
+            upload = client.upload(len(site.data))
+            reply = content(round=upload.round)
+            if upload.key_digest:
+                reply.config_records["fedseal"]["key_digest"] = upload.key_digest
+            reply["arrays"] = in_form_of(upload.weights, form)
+            shared = metrics if config[messages.WANTS_METRICS] else {}
+            reply["metrics"] = MetricRecord({**shared, messages.COUNT: upload.samples})
+            return Message(reply, reply_to=message)
+
+        reply = make_ffn(train, self._training_mods)(message, context)
+        if self._training_mods and (changed := weights_in(reply)):
+            # Clipping or noise may undo the slice, and the server would take that for tampering.
+            upload = client.upload(len(site.data))
+            body = {name: changed[name].to(like) for name, like in upload.weights.items()}
+            reply.content["arrays"] = in_form_of(client.marked_again(upload, body).weights, form)
+        return reply
+
+    def _finish(self, message: Message, context: Context) -> Message:
+        (site, client), said = self._open(message, context), values_in(message)
+        last = Broadcast(said["round"], weights_in(message) or {}, is_last=True)
+        _run_epochs(site, client, last, None)
+        if "registry" in said:
+            write_atomically(folder_of(message, context) / "registry.json", said["registry"])
+        return Message(content(marked=client.is_marked()), reply_to=message)
+
+
+def _broadcast_in(message: Message) -> Broadcast:
+    """Takes any frozen tensors out of the message, which is left with one set of arrays."""
+    frozen: Any = message.content.pop(messages.FROZEN, {})
+    weights = (weights_in(message) or {}) | from_record(frozen)
+    return Broadcast(config_in(message)[messages.ROUND], weights)
+
+
+def _run_epochs(
+    site: Site, client: LoopClient, broadcast: Broadcast, proximal: float | None
+) -> dict[str, Any]:
+    """Returns the numbers that the user's last epoch returned in a dict."""
+    if not site.train_epoch:
+        asked = {"proximal": proximal} if proximal else {}
+        client.train(broadcast, site.data, **{**asked, **site.sgd})
+        return {}
+    results = [site.train_epoch(site.model) for _ in client.epochs(broadcast)]
+    last = results[-1] if results and isinstance(results[-1], Mapping) else {}
+    return {str(name): float(value) for name, value in last.items() if isinstance(value, Real)}

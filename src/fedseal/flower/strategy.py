@@ -1,0 +1,258 @@
+"""Any scheme's server as a Flower strategy, by itself or around the user's own."""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, cast
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.exception import InconsistentMessageReplies
+from flwr.serverapp.strategy import FedAvg, Result, Strategy
+
+from fedseal.errors import FedsealError
+from fedseal.federation.records import Receipt, Upload
+from fedseal.federation.sampling import sample_clients
+from fedseal.fingerprints.issuing import Fingerprinter
+from fedseal.flower import messages
+from fedseal.flower.enrolment import Enrolment
+from fedseal.flower.messages import as_record, from_record, in_form_of, values_in, weights_in
+from fedseal.flower.replies import made_alike, metrics_in
+from fedseal.flower.roster import answered
+from fedseal.flower.wrapping import StrategyWrapper
+from fedseal.models.weights import Weights
+from fedseal.parties.server import Server
+from fedseal.storage import tensors_to_bytes, write_atomically
+
+log = logging.getLogger("fedseal")
+
+
+class SchemeStrategy(StrategyWrapper):
+    """Enrols nodes, shows each upload to `server`, and leaves each node with its model.
+
+    `strategy` samples, averages and evaluates. Without one, a seeded `fraction` of the clients
+    trains and the server averages. Training begins once `founders` clients have joined.
+    """
+
+    def __init__(
+        self,
+        server: Server,
+        strategy: Strategy | None = None,
+        *,
+        fraction: float = 1.0,
+        seed: int = 0,
+        patience: float = 600,
+        founders: int | None = None,
+        remove: Collection[int] = (),
+        replace: Collection[int] = (),
+    ) -> None:
+        if not 0 < fraction <= 1:
+            raise FedsealError(f"fraction must be above 0 and at most 1, not {fraction}.")
+        if founders is not None and not 1 <= founders <= server.half.clients:
+            raise FedsealError(f"founders must be from 1 to clients, not {founders}.")
+        super().__init__(strategy or FedAvg(fraction_evaluate=0))
+        self._server, self._wraps, self._patience = server, strategy is not None, patience
+        self._fraction, self._seed, self._founders = fraction, seed, founders or server.half.clients
+        self._is_stock = server.scheme.issues_keys
+        for client in remove:
+            server.remove(client)
+        self._enrolment = Enrolment(server, patience, replace)
+        self._form = ArrayRecord()
+        self._asked: dict[int, int] = {}
+        self._aggregated: list[bool] = []
+        self._last_refusal = "No client answered."
+
+    def use_fingerprints(self, keeper: Fingerprinter) -> None:
+        """`FingerprintStrategy` calls this, because a scheme must see uploads as they came."""
+        self._server.use_fingerprints(keeper)
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord | None = None,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Result:
+        """As Flower's. Rounds that were closed before a restart count among `num_rounds`.
+
+        Nodes that keep a head start from the server's model. The result is the shared model.
+        """
+        server, self._aggregated, self._enrolment.timeout = self._server, [], timeout
+        self._enrolment.begin(grid, self._founders)
+        self._form = self._first_arrays(initial_arrays)
+        result = super().start(
+            grid, self._form, self._rounds_left(num_rounds), timeout, *args, **kwargs
+        )
+        if self._aggregated and not any(self._aggregated):
+            raise FedsealError(
+                f"Nothing was aggregated in {len(self._aggregated)} rounds, so no model was "
+                f"trained. {self._last_refusal}"
+            )
+        self._follow(result.arrays or self._form)
+        server.finish()
+        if self._is_stock:
+            whole = server.with_aliases(server.weights | server.frozen.weights)
+            file = server.folder / "models" / "global.safetensors"
+            write_atomically(file, tensors_to_bytes(whole, {}))
+            result.arrays = self._as_sent(server.weights)
+        else:
+            result.arrays = as_record(server.weights | server.frozen.weights)
+        self._enrolment.deliver(grid)
+        return result
+
+    def _rounds_left(self, num_rounds: int) -> int:
+        return max(0, num_rounds - self._server.round)
+
+    def _first_arrays(self, given: ArrayRecord | None) -> ArrayRecord:
+        if not self._is_stock:
+            return as_record(self._server.weights)
+        own = self._server.with_aliases(self._server.weights)
+        declared = self._server.inputs.model.state_dict()
+        return given or as_record({name: own[name] for name in declared if name in own})
+
+    def _as_sent(self, weights: Weights) -> ArrayRecord:
+        return in_form_of(self._server.with_aliases(weights), self._form)
+
+    def _follow(self, arrays: ArrayRecord) -> None:
+        if self._wraps:
+            self._server.start_from(from_record(arrays), "The strategy's model")
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self._follow(arrays)
+        if self._wraps:
+            orders = super().configure_train(server_round, arrays, config, self._members_of(grid))
+            present = self._enrolment.present(grid)
+        else:
+            self._enrolment.wait_for_one(grid)
+            present, server = self._enrolment.present(grid), self._server
+            sampled = sample_clients(server.half.clients, self._fraction, self._seed, server.round)
+            record = RecordDict({"arrays": arrays, "config": config})
+            orders = [Message(record, present[c], "train") for c in sampled if c in present]
+        addressed = self._addressed(orders, present)
+        self._asked = {client: present[client] for client in addressed}
+        return list(addressed.values())
+
+    def _members_of(self, grid: Grid) -> Grid:
+        def nodes(insist: bool) -> list[int]:
+            return list(self._enrolment.present(grid, insist).values())
+
+        return cast(Grid, _MembersGrid(grid, nodes, self._patience))
+
+    def _addressed(self, orders: Iterable[Message], present: dict[int, int]) -> dict[int, Message]:
+        """The orders for members, by client, each with a record of its own."""
+        clients = {node: client for client, node in present.items()}
+        own = {clients[n]: o for o in orders if (n := o.metadata.dst_node_id) in clients}
+        if not self._is_stock or self._server.sends_own_models:
+            for client, order in own.items():
+                order.content = self._content_for(client, order.content)
+        return own
+
+    def _content_for(self, client: int, shared: RecordDict) -> RecordDict:
+        server, content = self._server, RecordDict(dict(shared))
+        weights = server.broadcast(client).weights
+        content[next(iter(shared.array_records), "arrays")] = self._as_sent(weights)
+        if not self._is_stock:
+            name = next(iter(shared.config_records), "config")
+            said: dict[str, Any] = {
+                messages.ROUND: server.round,
+                messages.FEDERATION: server.federation,
+                messages.WANTS_METRICS: self._wraps,
+            }
+            content[name] = ConfigRecord({**shared.config_records.get(name, {}), **said})
+            if frozen := {n: t for n, t in weights.items() if n not in server.weights}:
+                content[messages.FROZEN] = as_record(frozen)
+        return content
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        server, good = self._server, answered(replies, self._asked)
+        for client, reply in good.items():
+            server.receive(self._upload_in(client, reply))
+        averaged, metrics = None, None
+        if self._wraps and (held := server.half.accepted()):
+            accepted = {c: (self._as_sent(weights), count) for c, (weights, count) in held.items()}
+            kept = made_alike(good, accepted, self.count_name)
+            arrays, metrics = super().aggregate_train(server_round, kept)
+            if arrays:
+                averaged = server.own_copy(from_record(arrays), "The strategy's result")
+        receipts = server.close_round(averaged, save=False)
+        count = sum(receipt.accepted for receipt in receipts)
+        self._aggregated.append(averaged is not None if self._wraps else count > 0)
+        if self._aggregated[-1]:  # or a restart would take empty rounds for training
+            server.save()
+        self._note_refusal(receipts)
+        if not self._is_stock:
+            counts = {"asked": len(self._asked), "accepted": count}
+            metrics = MetricRecord(
+                {**(metrics or {}), **counts, "flagged": len(server.half.flagged)}
+            )
+        return self._as_sent(server.weights) if self._aggregated[-1] else None, metrics
+
+    def _upload_in(self, client: int, reply: Message) -> Upload:
+        said, weights = values_in(reply), weights_in(reply) or {}
+        count = metrics_in(reply).get(self.count_name if self._is_stock else messages.COUNT, 0)
+        round = self._server.round if self._is_stock else said.get("round", -1)
+        return Upload(client, round, weights, count, said.get("key_digest"))
+
+    def _note_refusal(self, receipts: list[Receipt]) -> None:
+        for receipt in receipts:
+            self._last_refusal = (
+                "The strategy gave no result for the uploads that it was passed."
+                if receipt.accepted
+                else f"Client {receipt.client}'s last upload {receipt.reason}."
+            )
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self._follow(arrays)
+        members = self._members_of(grid)
+        orders = list(super().configure_evaluate(server_round, arrays, config, members))
+        return self._addressed(orders, self._enrolment.present(grid)).values() if orders else []
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        try:
+            return super().aggregate_evaluate(server_round, replies)
+        except InconsistentMessageReplies:
+            log.warning(
+                "Round %d: the evaluation replies disagree in form, and are skipped.", server_round
+            )
+            return None
+
+    def summary(self) -> None:
+        server = self._server
+        logging.getLogger("flwr").info(
+            "%s with %d clients", server.scheme.name, server.half.clients
+        )
+        if self._wraps:
+            super().summary()
+
+
+class _MembersGrid:
+    """Shows a strategy only the members' nodes, and ends its otherwise endless wait for more."""
+
+    _POLLS_WITHOUT_WAITING = 3
+
+    def __init__(self, grid: Grid, nodes: Callable[[bool], list[int]], patience: float) -> None:
+        self._grid, self._nodes, self._patience = grid, nodes, patience
+        self._polls, self._deadline = 0, time.monotonic() + patience
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._grid, name)
+
+    def get_node_ids(self) -> Iterable[int]:
+        self._polls += 1
+        is_waiting = self._polls > self._POLLS_WITHOUT_WAITING
+        if is_waiting and time.monotonic() > self._deadline:
+            raise FedsealError(
+                f"Too few nodes connected within {self._patience:g} s. "
+                "Start more, or raise the patience."
+            )
+        return self._nodes(is_waiting)

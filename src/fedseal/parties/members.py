@@ -1,0 +1,135 @@
+"""The server's side of the registry: who has committed to which key, and who has left."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from fedseal.errors import FedsealError
+from fedseal.evidence.entries import StartingModel, checked_name
+from fedseal.evidence.keys import Key
+from fedseal.evidence.registry import Commitment, Registry, load_registry
+from fedseal.federation.records import Upload
+from fedseal.marks.record import Record
+
+log = logging.getLogger("fedseal")
+Names = Mapping[int | None, str]
+
+
+class Acceptance(Record):
+    """A client's answer to its invitation."""
+
+    client: int
+    commitment: Commitment | None = None
+    needs_frozen: bool = False
+
+    @classmethod
+    def read(cls, content: bytes) -> Self:
+        """The first release's clients sent a bare commitment, and were sent frozen tensors."""
+        try:
+            return cls.from_bytes(content)
+        except FedsealError:
+            bare = Commitment.from_bytes(content)
+            return cls(client=bare.client or 0, commitment=bare, needs_frozen=True)
+
+
+class Members:
+    """Keeps registry.json. Every change is a signed entry, so earlier digests stay good."""
+
+    def __init__(self, server: Key, file: Path, names: Names) -> None:
+        self._server, self._file = server, file
+        self._names = {party: checked_name(name) for party, name in names.items()}
+        self.registry = load_registry(file) if file.exists() else None
+        self._may_replace: set[int] = set()
+        self._warned: set[int] = set()
+        if self.registry and not self.registry.commitment_to(server):
+            raise FedsealError(
+                f"{file} commits to another key of the server, for another federation, model or "
+                "settings. Restore any missing key files, or start in a new folder."
+            )
+
+    def key_digest(self, client: int) -> str | None:
+        """Of the key with which a client takes part now."""
+        if not self.registry or self.has_left(client):
+            return None
+        commitment = self.registry.members.current.get(client)
+        return commitment.key_digest.hex() if commitment else None
+
+    def has_left(self, client: int) -> bool:
+        return self.registry is not None and self.registry.members.has_left(client)
+
+    def name_of(self, client: int) -> str | None:
+        registered = self.registry.members.names.get(client) if self.registry else None
+        return registered or self._names.get(client)
+
+    def expect(self, client: int, name: str | None, replaces_key: bool) -> None:
+        """Note what the operator said in inviting a client."""
+        if name is not None:
+            self._names[client] = checked_name(name)
+        if replaces_key:
+            self._may_replace.add(client)
+
+    def require_registrable(self, commitments: Sequence[Commitment]) -> None:
+        for commitment in commitments:
+            client = commitment.client
+            commitment.require_made_for(self._server.federation)
+            assert client is not None
+            known = self.key_digest(client) in (None, commitment.key_digest.hex())
+            if not known and client not in self._may_replace:
+                raise FedsealError(
+                    f"{self._file} commits to another key of client {client}. Restore any missing "
+                    "key files. If the key is lost for good, invite that client with replace=True."
+                )
+
+    def register(
+        self, commitments: Sequence[Commitment], round: int, start: Callable[[], StartingModel]
+    ) -> None:
+        """The first call founds the registry. Later ones add what is new to it."""
+        self.require_registrable(commitments)
+        if self.registry is None:
+            founders = {None, *(commitment.client for commitment in commitments)}
+            names = {party: name for party, name in self._names.items() if party in founders}
+            return self._store(
+                Registry.gather(
+                    self._server, commitments, institutions=names, starting_model=start()
+                )
+            )
+        registry = self.registry
+        for commitment in commitments:
+            assert commitment.client is not None
+            if self.key_digest(commitment.client):
+                registry = registry.replace(self._server, commitment, round)
+            else:
+                name = self._names.get(commitment.client)
+                registry = registry.join(self._server, commitment, name, round)
+        self._may_replace -= {commitment.client for commitment in commitments}
+        return self._store(registry)
+
+    def remove(self, client: int, round: int) -> None:
+        if self.registry is None:
+            raise FedsealError("Nobody can leave before the clients are registered.")
+        self._store(self.registry.leave(self._server, client, round))
+
+    def add_keeper(self, keeper: bytes, round: int) -> None:
+        if self.registry:
+            self._store(self.registry.add_fingerprints(self._server, keeper, round))
+
+    def _store(self, registry: Registry) -> None:
+        if registry is not self.registry:
+            self.registry = registry.save(self._file)
+
+    def fault_of(self, upload: Upload) -> str | None:
+        """Why the registry rules out an upload."""
+        if self.has_left(upload.client):
+            return "comes from a client that has left"
+        registered = self.key_digest(upload.client)
+        if registered and upload.key_digest not in (None, registered):
+            return "was made with a key that is not the registered one, and would prove nothing"
+        if upload.key_digest and not registered and upload.client not in self._warned:
+            self._warned.add(upload.client)
+            log.warning(
+                "Client %d trains with a key that is not in the registry, and so will prove "
+                "nothing. Pass its commitment to register().",
+                upload.client,
+            )
+        return None

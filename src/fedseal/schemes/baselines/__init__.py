@@ -1,0 +1,1 @@
+"""The schemes with which the papers compare theirs."""
