@@ -1,6 +1,7 @@
 """Each image is one pixel whose value is its number, so what is read shows where it came from."""
 
 import io
+import os
 import random
 import unicodedata
 from functools import cache
@@ -113,6 +114,7 @@ def test_any_layout_puts_each_image_in_its_class_split_and_client(tmp_path, layo
         (grid("train test_a test_b", "a b"), "test_a and test_b may be the test set"),
         (grid("train prüfung", "a b"), "prüfung beside train"),
         (grid("training testing"), "train/CLASS"),
+        (grid("training testing unsorted"), "train/CLASS"),
         (grid("val test", "a b"), "no training images"),
         (grid("train", "c0 c1") + grid("test", "C0 c1"), "lacks: 'C0'.*Did you mean 'c0'"),
         (grid("train", "a b") + grid("test", "a b c"), "lacks: 'c'"),
@@ -156,6 +158,11 @@ def test_images_that_are_left_out_are_counted(tmp_path, caplog):
     corpus = load(write(tmp_path, "train/a train/b val/a val/b test test extra/a ."))
     assert found(corpus, corpus.test) == {2: "a", 3: "b"}
     assert "4 images" in caplog.text and "2 in test" in caplog.text and "1 in extra" in caplog.text
+
+
+def test_a_name_in_another_encoding_is_still_text(tmp_path):
+    corpus = load(write(tmp_path, grid(os.fsdecode(b"caf\xe9 tea"))))
+    assert corpus.class_names == ["caf\\xe9", "tea"]
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):

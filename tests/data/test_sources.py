@@ -149,6 +149,26 @@ def test_an_archive_is_refused_by_its_names_and_headers(tmp_path):
         load(tmp_path)
 
 
+def test_a_source_that_cannot_be_opened_is_named(tmp_path):
+    with pytest.raises(FedsealError, match=r"Did you mean 'own\.npz'"):
+        load(npz(tmp_path).with_name("onw.npz"))
+    with pytest.raises(FedsealError, match=r"data\.source"):
+        load(tmp_path / ("long" * 100))
+
+
+def test_a_damaged_npz_is_called_so(tmp_path):
+    whole = npz(tmp_path).read_bytes()
+    pixel = whole.index(IMAGES[0].tobytes())
+    for content in (
+        whole[:-99],
+        whole.replace(b"28)", b"28("),
+        whole[:pixel] + b"?" + whole[pixel + 1 :],
+    ):
+        (tmp_path / "own.npz").write_bytes(content)
+        with pytest.raises(FedsealError, match="not a readable"):
+            load(tmp_path / "own.npz")
+
+
 def test_objects_in_an_npz_are_read_without_running_code(tmp_path):
     for labels in ([f"é{n}" for n in LABELS], [b"c%d" % n for n in LABELS], list(LABELS)):
         assert_is_the_sample(load(npz(tmp_path, labels=np.array(labels, object))))
@@ -214,6 +234,11 @@ def test_tiny_imagenet_from_its_usual_folder(tmp_path, monkeypatch):
     assert (len(corpus.train), corpus.test.labels.tolist()) == (60, [1, 0])
     (root / "val/val_annotations.txt").write_text("\ufeff0.png\tn02\n\n1.png;n01\n", "utf-8")
     with pytest.raises(FedsealError, match=r"Line 3 of .* is '1\.png;n01'"):
+        load("tiny-imagenet")
+    (root / "val/val_annotations.txt").write_text('"0.png"\t"n02"')
+    assert load("tiny-imagenet").test.labels.tolist() == [1]
+    (root / "val/val_annotations.txt").write_text("")
+    with pytest.raises(FedsealError, match="is empty"):
         load("tiny-imagenet")
     for file in root.glob("val/images/*"):  # as scripts for ImageFolder leave it
         (root / "val/n02").mkdir(exist_ok=True)

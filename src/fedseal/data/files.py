@@ -7,6 +7,7 @@ import re
 import zipfile
 import zlib
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _IDX_NAME = re.compile(r"(\w[\w-]*-)?(train|t10k|test)-(images|labels)[-.]idx")
 _MAX_CIFAR_BYTES = 2 << 30
 _DAMAGE = (
     *(OSError, ValueError, TypeError, EOFError, LookupError, MemoryError, OverflowError),
-    *(zlib.error, zipfile.BadZipFile, pickle.UnpicklingError),
+    *(zlib.error, zipfile.BadZipFile, pickle.UnpicklingError, TokenError, SyntaxError),
     RuntimeError,  # a zip file with a password, or with an unknown compression
 )
 

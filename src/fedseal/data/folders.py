@@ -74,13 +74,15 @@ def _annotated(path: Path) -> Listing:
     text = read_bytes(path, "list of labels", _MAX_ANNOTATION_BYTES).decode("utf-8-sig", "replace")
     listing = []
     for number, line in enumerate(text.splitlines(), 1):
-        if words := line.split():
+        if words := line.replace('"', "").split():
             if len(words) < 2 or not (image := path.parent / "images" / words[0]).is_file():
                 raise FedsealError(
                     f"Line {number} of {path} is {line[:60]!r}. Each line must be UTF-8 text with "
                     "the name of a file in images/, a tab and its class."
                 )
             listing.append((image, words[1]))
+    if not listing:
+        raise FedsealError(f"{path} is empty. Restore it from the data set's archive.")
     return listing
 
 

@@ -17,6 +17,7 @@ from fedseal.errors import FedsealError, first_line
 
 JPEG_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".jpe", ".jif", ".pjpeg", ".pjp"}
 _SURVEYED = 1000
+_DAMAGE = (OSError, ValueError, SyntaxError, RuntimeError, Image.DecompressionBombError)
 _DEEP_COLOUR = "Colour files with 16 bits a channel give only their upper 8: save them with 8."
 
 
@@ -89,7 +90,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as stored:
             yield stored
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except _DAMAGE as error:
         raise FedsealError(
             f"Cannot read the image {path} ({first_line(error)}). Replace or remove it."
         ) from None

@@ -71,10 +71,11 @@ def _train_and_test(folder: Folder, merge: bool) -> tuple[Listing, Listing]:
                 f"{folder.path} has {some_of(unknown)} beside {train.name}, with the same classes. "
                 "Name the one to test on 'test', or move it away."
             )
-    elif only_splits and len(named) > 1:
+    elif not merge and _are_splits(children):
         raise FedsealError(
             f"{folder.path} holds {some_of([child.name for child in named])}, and no training "
-            "images in a folder for each class. Store them as train/CLASS/image.png."
+            "images in a folder for each class. Store them as train/CLASS/image.png. If these "
+            "are the classes, set data.subfolders = 'merge'."
         )
     elif not merge and _splits_within_classes(children):
         return _from_class_first(children)
@@ -120,6 +121,12 @@ def _inside(split: Folder) -> Folder:
         return split
     is_wrapper = _split(only) == _split(split) or re.fullmatch(f"({_FILLERS})+", only.name.lower())
     return _inside(only) if is_wrapper else split
+
+
+def _are_splits(folders: Sequence[Folder]) -> bool:
+    if len(folders) > 1 and all(map(_split, folders)):
+        return True
+    return {"train", "test"} <= {_split(folder, strict=True) for folder in folders}
 
 
 def _holds_classes(folder: Folder) -> bool:

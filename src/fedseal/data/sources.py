@@ -29,12 +29,17 @@ NAMES = ("sample", *_KNOWN)
 
 
 def load(source: str, reading: Reading, by_client: bool = False, device: str = "cpu") -> Corpus:
-    path = locate(source)
-    if path.is_file():
-        return corpus_from_arrays(read_npz(path), reading, device)
-    if arrays := read_idx_folder(path) or read_cifar_folder(path):
-        return corpus_from_arrays(arrays, reading, device)
-    corpus = read_image_folder(path, reading, by_client, device)
+    try:
+        path = locate(source)
+        if path.is_file():
+            return corpus_from_arrays(read_npz(path), reading, device)
+        if arrays := read_idx_folder(path) or read_cifar_folder(path):
+            return corpus_from_arrays(arrays, reading, device)
+        corpus = read_image_folder(path, reading, by_client, device)
+    except OSError as error:
+        raise FedsealError(
+            f"data.source: cannot read {error.filename or source}: {error.strerror}."
+        ) from None
     return replace(corpus, recompressed=False) if source == "tiny-imagenet" else corpus
 
 
@@ -51,9 +56,10 @@ def locate(source: str) -> Path:
         return SAMPLE
     if source not in _KNOWN:
         if not Path(source).exists():
+            beside = [path.name for path in Path(source).parent.glob("[!.]*")]
             raise FedsealError(
                 f"data.source: {source} does not exist and is none of {', '.join(NAMES)}. "
-                + nearest(Path(source).name, NAMES)
+                + nearest(Path(source).name, [*NAMES, *beside])
             )
         return Path(source)
     root = Path(os.environ.get("FEDSEAL_DATA", "~/.cache/fedseal")).expanduser()

@@ -1,6 +1,7 @@
 """A folder on disk as a tree of image files, without what systems leave beside them."""
 
 import logging
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -19,7 +20,7 @@ _SUFFIXES = JPEG_SUFFIXES | {
     *(".tga", ".ppm", ".pgm", ".pbm", ".pnm"),
 }
 _UNREADABLE_IMAGES = {".heic", ".heif", ".jxl", ".dcm", ".exr"}
-_SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+_SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found"}
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,16 @@ class Folder:
     def read(cls, path: Path, above: tuple[Path, ...] = ()) -> "Folder":
         """Links are followed, except back to a folder `above`."""
         above = (*above, path.resolve())
-        images, folders, others = [], [], []
-        try:
-            for entry in path.iterdir():
-                if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_NAMES:
-                    continue
-                if not entry.is_dir():
-                    is_image = entry.suffix.lower() in _SUFFIXES
-                    (images if is_image else others).append(entry)
-                elif entry.resolve() not in above:
-                    folders.append(cls.read(entry, above))
-        except OSError as error:
-            raise FedsealError(f"Cannot read the folder {path}: {error.strerror}.") from None
+        images: list[Path] = []
+        others: list[Path] = []
+        folders = []
+        for entry in path.iterdir():
+            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_NAMES:
+                continue
+            if not entry.is_dir():
+                (images if entry.suffix.lower() in _SUFFIXES else others).append(entry)
+            elif entry.resolve() not in above:
+                folders.append(cls.read(entry, above))
         folders.sort(key=lambda folder: natural(folder.name))
         empty = [folder for folder in folders if not folder.count]
         return cls(
@@ -60,8 +59,9 @@ class Folder:
 
     @property
     def name(self) -> str:
+        text = os.fsencode(self.path.name).decode(errors="backslashreplace")
         # macOS stores accents decomposed, so the same name can be spelt in two ways.
-        return unicodedata.normalize("NFC", self.path.name)
+        return unicodedata.normalize("NFC", text)
 
     @cached_property
     def count(self) -> int:
