@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fedseal.errors import FedsealError, first_line
+from fedseal.errors import FedsealError, first_line, refuse_key_text
 
 FORMAT_VERSION = 1
 _METADATA = "fedseal"
@@ -47,6 +47,19 @@ def write_document(path: Path, content: Mapping[str, Any], *, secret: bool = Fal
     """JSON that will be mailed: short lines, and no spaces for a client to rewrap or replace."""
     text = json.dumps(content, indent=0, separators=(",", ":"))
     write_atomically(path, text + "\n", secret=secret)
+
+
+def as_path(source: str | os.PathLike[str]) -> Path:
+    refuse_key_text(source)
+    return Path(source)
+
+
+def starts_with(path: Path, text: str) -> bool:
+    """Whether a file is one of ours that may be replaced. The rest of it is not read."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(text.encode())) == text.encode()
 
 
 def read_bytes(path: Path, what: str, limit: int | None = None) -> bytes:

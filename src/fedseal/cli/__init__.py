@@ -6,9 +6,10 @@ from importlib.util import find_spec
 
 import typer
 
-from fedseal.cli.console import guarded
+from fedseal.cli.console import Commands, guarded
 
 app = typer.Typer(
+    cls=Commands,
     help="Prove who owns, and who helped train, a model made by federated learning.",
     no_args_is_help=True,
     add_completion=False,

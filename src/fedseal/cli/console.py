@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import wraps
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeRemainingColumn
 from rich.table import Table
+from typer.core import TyperGroup
 
-from fedseal.errors import CannotCheck, FedsealError, first_line
+from fedseal.errors import CannotCheck, FedsealError, first_line, refuse_key_text
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -32,6 +33,25 @@ class _ToConsole(logging.Handler):
         # A run's refusals are in its metrics and its summary, and would drown the progress.
         if record.name != "fedseal.uploads":
             err.print(record.getMessage())
+
+
+class Commands(TyperGroup):
+    """Refuses a key's text among the arguments, before the parser can quote it in an error."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            refuse_key_text(*args)
+        except FedsealError as error:
+            _fail(f"Error: {error}", "--json" in args)
+        return super().parse_args(ctx, args)
+
+
+def _fail(message: str, as_json: bool) -> NoReturn:
+    err.print(message)
+    if as_json:
+        answer = {"verified": None, "conclusive": None, "p_value": None}
+        print_json(answer | {"clients": None, "recipients": None, "error": message})
+    raise typer.Exit(2)
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
@@ -57,10 +77,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             message = f"Error: {first_line(error)}. Called from Python, it gives a traceback."
         finally:
             log.removeHandler(handler)
-        err.print(message)
-        if arguments.get("as_json"):
-            print_json({"verified": None, "p_value": None, "clients": None, "error": message})
-        raise typer.Exit(2)
+        _fail(message, bool(arguments.get("as_json")))
 
     return run
 

@@ -18,15 +18,16 @@ Model = Annotated[
 Base = Annotated[
     Path | None, typer.Option(metavar="MODEL", help="The public model that training began from.")
 ]
+RegistryFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The record of committed keys.")
+]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0.01, help="For each request.")]
 
 
 def verify(
     suspect: SuspectArgument,
     key: Annotated[Path, typer.Option(metavar="FILE", help="The claimant's key.")],
-    registry: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The record of committed keys.")
-    ] = None,
+    registry: RegistryFile = None,
     digest: Annotated[
         str | None, typer.Option(metavar="HEX", help="The registry's digest, as published.")
     ] = None,
@@ -43,13 +44,15 @@ def verify(
     from fedseal.evidence import verification
     from fedseal.evidence.arbiter import TITLE, arbiter_report
     from fedseal.evidence.keys import load_key
-    from fedseal.storage import write_atomically
+    from fedseal.storage import starts_with, write_atomically
 
-    if report and report.is_file() and not report.read_bytes().startswith(TITLE.encode()):
+    if report and report.exists() and not starts_with(report, TITLE):
         raise FedsealError(f"{report} exists and is not a report. Choose another name.")
+    with verification.never_a_verdict():
+        own = load_key(key)  # once, since it may come through a pipe
     verdict = verification.verify(
         suspect,
-        key,
+        own,
         registry=registry,
         digest=digest,
         reference=reference,
@@ -62,7 +65,7 @@ def verify(
         options |= {"reference": reference, "model": model, "base": base}
         words = [w for name, value in options.items() if value for w in (f"--{name}", str(value))]
         command = ["fedseal", "verify", verdict.suspect, *words]
-        write_atomically(report, arbiter_report(verdict, load_key(key), command))
+        write_atomically(report, arbiter_report(verdict, own, command, is_published=bool(digest)))
     if as_json:
         print_json(verdict.to_dict())
     else:

@@ -7,25 +7,28 @@ from importlib.metadata import version
 
 from fedseal.evidence.keys import Key
 from fedseal.evidence.registry import Commitment
-from fedseal.evidence.statistics import THRESHOLD
+from fedseal.evidence.statistics import CONCLUSIVE, THRESHOLD
 from fedseal.evidence.verdict import Verdict
 
 TITLE = "VERIFICATION REPORT"
 
 
-def arbiter_report(verdict: Verdict, key: Key, command: Sequence[str]) -> str:
+def arbiter_report(verdict: Verdict, key: Key, command: Sequence[str], is_published: bool) -> str:
     commitment = Commitment.to(key)
     classes = key.decisive_proof().outcomes
+    source = "as it was published" if is_published else "computed from the file; it dates nothing"
+    registry = verdict.registry_digest and f"{verdict.registry_digest} ({source})"
     facts = {
         "Suspect": verdict.suspect,
         "Suspect's SHA-256": verdict.suspect_sha256 or "none: it was queried, not held",
         "Reference's SHA-256": verdict.reference_sha256,
-        "Claimant": f"{key.owner}, under the scheme {key.scheme}",
+        "Public model's SHA-256": verdict.base_sha256,
+        "Claimant": f"{verdict.owner}, under the scheme {key.scheme}",
         "Key's digest": verdict.key_digest,
         "Claimant's public key": commitment.public_key.hex(),
         "Commitment's signature": commitment.signature.hex(),
         "Server's public key": key.federation.hex(),
-        "Registry's digest": verdict.registry_digest or "no registry was given",
+        "Registry's digest": registry or "no registry was given",
         "Checked": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC, by fedseal {version('fedseal')}",
     }
     listed = "\n".join(f"{name + ':':<24}{value}" for name, value in facts.items() if value)
@@ -44,12 +47,16 @@ a chance of 1 in {classes}. The p-value is the exact binomial chance of {verdict
 multiplied by the number of readings tried ({verdict.tries}).
 A claim is upheld at {THRESHOLD:g} or less.
 
-That holds only for a key made before the suspect was seen. So compare the registry's digest with
-the one that was published before training.
+A claimant can try keys until one fits the suspect, or a public model that it was trained from.
+That takes about 1/p tries, so a verdict is conclusive only at {CONCLUSIVE:g} or less, and only if
+the suspect was not first fitted to a reference. For the key's age, compare the registry's digest
+with the one that was published before training.
 
 HOW TO REPEAT THE CHECK
 
-Get the key from the claimant in confidence: this report holds nothing of it but hashes. Then run
+This report holds nothing of the key but hashes. Whoever has the key can run
 
     {shlex.join(command)}
+
+An arbiter needs less: the claimant runs `fedseal claim`, and the arbiter `fedseal judge`.
 """

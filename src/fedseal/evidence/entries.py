@@ -16,13 +16,19 @@ from fedseal.settings import MAX_CLIENTS
 
 MAX_NAME = 200
 MAX_STAMP_BYTES = 1 << 16
+_LONGEST_LINE = 10_000
 # Controls, line breaks, lone surrogates and changes of direction could disguise a printed line.
-UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _NAME_RULE = f"A name is one line of 1 to {MAX_NAME} printable characters"
 
 
-def _printable(name: str) -> str:
-    if not name.strip() or len(name) > MAX_NAME or UNPRINTABLE.search(name):
+def printable(text: str) -> str:
+    """Another party's text as one line, which cannot pose as a line of ours."""
+    return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", text[:_LONGEST_LINE])
+
+
+def _valid_name(name: str) -> str:
+    if not name.strip() or len(name) > MAX_NAME or _UNPRINTABLE.search(name):
         raise ValueError(_NAME_RULE)
     return name
 
@@ -30,12 +36,12 @@ def _printable(name: str) -> str:
 def checked_name(name: str) -> str:
     """A name that a user gave, without the space around it."""
     try:
-        return _printable(name.strip())
+        return _valid_name(name.strip())
     except (ValueError, AttributeError, TypeError):
         raise FedsealError(f"{_NAME_RULE}, and {str(name)[:40]!r} is not.") from None
 
 
-Name = Annotated[str, AfterValidator(_printable)]
+Name = Annotated[str, AfterValidator(_valid_name)]
 ClientNumber = Annotated[int, Field(ge=0, lt=MAX_CLIENTS)]
 
 
@@ -97,6 +103,9 @@ class Fingerprinted(_Entry):
 
     kind: Literal["fingerprints"] = "fingerprints"
     keeper: Bytes32
+    """Its public key."""
+    hashes: tuple[Bytes32, ...] | None = None
+    """Of recipients' secrets with their names, and of unmarked models."""
 
 
 Entry = Annotated[Joined | Left | Replaced | Fingerprinted, Field(discriminator="kind")]

@@ -10,7 +10,7 @@ from fedseal.evidence.alignment import aligned
 from fedseal.evidence.proofs import Evidence
 from fedseal.evidence.proofs.base import DecisiveProof, Findings, SupportingProof
 from fedseal.evidence.queries import Ask
-from fedseal.evidence.statistics import explained_by_base
+from fedseal.evidence.statistics import THRESHOLD, explained_by_base
 from fedseal.evidence.suspects import Suspect, find_copies, marked_tensors, open_suspect
 from fedseal.marks.challenge import Challenge
 from fedseal.marks.weight_mark import WeightMark
@@ -46,13 +46,28 @@ class Examination:
         found = proof.count(self)
         if self._of_base is None:
             return found
+        if proof.by_queries and not self._can_ask_base:
+            raise CannotCheck(
+                "The public model must be queried as the suspect is, and its file does not say "
+                "which model it is. Name it with --model."
+            )
         try:
-            chance = proof.count(self._of_base)["p_value"]
+            public = proof.count(self._of_base)
         except CannotCheck as error:  # for one, it lacks the head that carries the mark
             remark = f"The public model could not be read in the suspect's place: {error}"
             return found | {"remarks": (*found.get("remarks", ()), remark)}
-        shown = explained_by_base(found["p_value"], chance)
-        return found | {"base_p_value": chance, "shown_by_base": shown}
+        shown = explained_by_base(found["p_value"], public["p_value"])
+        if shown and found["unfitted_p_value"] <= THRESHOLD:
+            # The suspect needed no reference, so the base is not read through one either.
+            shown = explained_by_base(found["unfitted_p_value"], public["unfitted_p_value"])
+        return found | {"base_p_value": public["p_value"], "shown_by_base": shown}
+
+    @property
+    def _can_ask_base(self) -> bool:
+        base = self.base
+        return bool(
+            base and (base.can_be_queried or self.model is not None or "model" in base.about)
+        )
 
     @cached_property
     def _of_base(self) -> "Examination | None":

@@ -11,7 +11,7 @@ from fedseal.errors import FedsealError
 from fedseal.evidence.proofs import Evidence
 from fedseal.marks import expansion
 from fedseal.marks.record import Bytes32, canonical
-from fedseal.storage import read_json, write_document
+from fedseal.storage import as_path, read_json, write_document
 
 MAX_KEY_BYTES = 16 << 20
 
@@ -42,7 +42,7 @@ def _checksum(content: dict[str, object]) -> str:
 def load_key(source: str | os.PathLike[str] | Key) -> Key:
     if isinstance(source, Key):
         return source
-    path = Path(source)
+    path = as_path(source)
     content = read_json(path, "key", MAX_KEY_BYTES)
     if content.get("format") != "fedseal-key" and "secret" not in content:
         raise FedsealError(f"{path} is not a fedseal key. Keys are in a run's keys/ folder.")
@@ -56,6 +56,8 @@ def load_key(source: str | os.PathLike[str] | Key) -> Key:
         problem = error.errors()[0]
         field = next((name for name in problem["loc"] if name in Key.model_fields), "content")
         raise FedsealError(f"The key {path} is damaged: {field}: {problem['msg']}.") from None
+    except FedsealError as error:
+        raise FedsealError(f"The key {path} is damaged. {error}") from None
 
 
 def key_name(client: int | None) -> str:

@@ -36,7 +36,9 @@ class Membership:
         """Each party's commitments, with their positions."""
         self.names = {institution.client: institution.name for institution in institutions or ()}
         self.keepers: dict[bytes, int] = {}
-        """The position of each commitment to fingerprints."""
+        """The position of each keeper of fingerprints, by its public key."""
+        self.fingerprint_hashes: dict[tuple[bytes, bytes], int] = {}
+        """The position of each hash that a keeper registered."""
         self._left: set[int | None] = set()
         for commitment in founders:
             if commitment.client in self.current:
@@ -84,6 +86,8 @@ class Membership:
                 self._left.add(client)
             case Fingerprinted(keeper=keeper):
                 self.keepers.setdefault(keeper, position)
+                for digest in entry.hashes or ():
+                    self.fingerprint_hashes.setdefault((keeper, digest), position)
 
     def _join(self, client: int | None, institution: str | None) -> None:
         if client in self.current and client not in self._left:

@@ -27,7 +27,7 @@ from fedseal.evidence.keys import Key, key_name, load_key, signing_key
 from fedseal.evidence.membership import Membership, Standing
 from fedseal.marks.record import Blob, Bytes32, Record, canonical
 from fedseal.settings import MAX_CLIENTS
-from fedseal.storage import read_json, write_document
+from fedseal.storage import as_path, read_json, write_document
 
 MAX_REGISTRY_BYTES = 64 << 20
 MAX_STAMPS = 1000
@@ -108,6 +108,17 @@ class Registry(Record):
             for digest, signature in zip(self.digests, signatures)
         )
 
+    def require_intact(self, subject: str) -> None:
+        if not self.is_intact():
+            raise FedsealError(
+                f"{subject} was altered or damaged: the server's signature does not match. Use "
+                "the published copy."
+            )
+        try:
+            _ = self.members
+        except FedsealError as error:
+            raise FedsealError(f"{subject} contradicts itself. {error}") from None
+
     def standing_of(self, key: Key) -> Standing | None:
         """Of a key that is or was a member's."""
         if key.federation != self.federation:
@@ -146,11 +157,14 @@ class Registry(Record):
             return self
         return self._append(server, Replaced(commitment=commitment, round=round))
 
-    def add_fingerprints(self, server: Key, keeper: bytes, round: int | None = None) -> Self:
-        """`keeper` is the 32 bytes with which the keeper of fingerprints commits itself."""
-        if keeper in self.members.keepers:
+    def add_fingerprints(
+        self, server: Key, keeper: bytes, round: int | None = None, hashes: Iterable[bytes] = ()
+    ) -> Self:
+        """`keeper` is the public key of the keeper of fingerprints, and `hashes` what it holds."""
+        new = tuple(h for h in hashes if (keeper, h) not in self.members.fingerprint_hashes)
+        if keeper in self.members.keepers and not new:
             return self
-        return self._append(server, Fingerprinted(keeper=keeper, round=round))
+        return self._append(server, Fingerprinted(keeper=keeper, hashes=new or None, round=round))
 
     def add_stamp(self, stamp: Stamp) -> Self:
         if len(stamps := tuple(dict.fromkeys((*(self.stamps or ()), stamp)))) > MAX_STAMPS:
@@ -225,7 +239,7 @@ def _statement(digest: str) -> bytes:
 def load_registry(source: str | os.PathLike[str] | Registry) -> Registry:
     if isinstance(source, Registry):
         return source
-    path = Path(source)
+    path = as_path(source)
     content = read_json(path, "registry", MAX_REGISTRY_BYTES, VERSION)
     if "secret" in content:
         raise FedsealError(f"{path} is a secret key, not a registry. Give the run's registry.json.")
@@ -235,9 +249,5 @@ def load_registry(source: str | os.PathLike[str] | Registry) -> Registry:
         raise FedsealError(
             f"{path} is damaged, altered or not a fedseal registry. Use the published copy."
         ) from None
-    if not registry.is_intact():
-        raise FedsealError(
-            f"The registry {path} was altered or damaged: the server's signature does not match. "
-            "Use the published copy."
-        )
+    registry.require_intact(f"The registry {path}")
     return registry

@@ -78,12 +78,15 @@ class Verdict:
             return f"NOT VERIFIED: the public model shows {mark} too (p = {self.base_p_value:.2g})."
         return f"NOT VERIFIED: {self.suspect} does not show {mark}."
 
-    def __str__(self) -> str:
-        count = (
+    @property
+    def count(self) -> str:
+        return (
             f"{self.matches} of {self.trials} {self.unit} match: p = {self.p_value:.2g}. A verdict "
             f"needs {THRESHOLD:g} or less, and a conclusive one {CONCLUSIVE:g}."
         )
-        return "\n".join([self.headline, count, *self.remarks, *self.notes])
+
+    def __str__(self) -> str:
+        return "\n".join([self.headline, self.count, *self.remarks, *self.notes])
 
 
 def party_name(client: int | None) -> str:

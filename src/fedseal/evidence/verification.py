@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from fedseal.errors import CannotCheck, FedsealError
+from fedseal.errors import CannotCheck, FedsealError, refuse_key_text
 from fedseal.evidence.dating import AGE_UNPROVEN, Registration, position_of
 from fedseal.evidence.examination import Examination
 from fedseal.evidence.keys import Key, load_key
@@ -17,6 +17,7 @@ from fedseal.evidence.registry import Registry, load_registry
 from fedseal.evidence.statistics import THRESHOLD, doubt
 from fedseal.evidence.suspects import Source, open_suspect
 from fedseal.evidence.verdict import Verdict
+from fedseal.models.build import BUILT_IN
 
 File = str | os.PathLike[str]
 _RESEARCH = "This is a research key, derived from a seed. Anyone can make it, so it proves nothing."
@@ -24,6 +25,17 @@ _ALIGNED = (
     "Units were matched to the reference first. Whoever shapes a reference can make a related "
     "model fit, so only what the suspect shows without it can be conclusive."
 )
+_BASE = (
+    "The public model must be one that the claimant had no hand in. A merged adapter is read as "
+    "the difference from it, so whoever shapes it can make a related model fit."
+)
+_MODEL = "The architecture must not come from the claimant, whose code could give the answers."
+
+
+def cautions(examination: Examination) -> tuple[str, ...]:
+    """The inputs that the checker vouches for, because a claimant could cheat with them."""
+    is_named = isinstance(examination.model, str) and examination.model not in BUILT_IN
+    return (_BASE,) * (examination.base is not None) + (_MODEL,) * is_named
 
 
 @contextmanager
@@ -95,7 +107,7 @@ def examine(examination: Examination, key: Evidence) -> Verdict:
         base_sha256=base.sha256 if base else None,
         key_digest="",
         research_key=key.research,
-        notes=tuple(note for note, applies in notes.items() if applies),
+        notes=(*(note for note, applies in notes.items() if applies), *cautions(examination)),
         **found,
     )
 
@@ -107,5 +119,6 @@ def examine_suspect(
     timeout: float,
     base: Source | None = None,
 ) -> Examination:
+    refuse_key_text(suspect, reference, model, base)
     own_copy, public = (None if s is None else open_suspect(s) for s in (reference, base))
     return Examination(open_suspect(suspect, timeout), own_copy, model, public)

@@ -19,6 +19,7 @@ from fedseal.models.weights import Weights
 from fedseal.parties.checkpoint import CHECKPOINT_FILE, REGISTRY_FILE, read_checkpoint
 from fedseal.parties.frozen import FROZEN_FILE
 from fedseal.storage import (
+    as_path,
     read_bytes,
     read_json,
     tensors_from_bytes,
@@ -34,7 +35,7 @@ class RunDirectory:
     """The folder of one run."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path = as_path(path)
         self.experiment_file = self.path / "experiment.toml"
         self.summary_file = self.path / "summary.json"
         self.timing_file = self.path / "timing.json"

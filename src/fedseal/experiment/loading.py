@@ -12,7 +12,7 @@ from fedseal.data import sources
 from fedseal.errors import FedsealError, nearest
 from fedseal.experiment.settings import Experiment, experiment_type
 from fedseal.schemes.catalogue import SCHEMES
-from fedseal.storage import read_bytes, require_known_version
+from fedseal.storage import as_path, read_bytes, require_known_version
 
 Tree = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -26,7 +26,7 @@ def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) 
         given = _anchored(merged(source), Path.cwd())
     elif str(source) in PRESETS and not Path(source).is_file():
         given = _preset(str(source))
-    elif Path(source).exists():
+    elif as_path(source).exists():
         given = _anchored(_read(Path(source)), Path(source).parent)
     else:
         raise FedsealError(

@@ -14,7 +14,7 @@ from fedseal.evidence.keys import public_key
 from fedseal.fingerprints.marking import Marking, model_hash, tensor_hashes
 from fedseal.fingerprints.offsets import commitment, noise, recipient_secret
 from fedseal.fingerprints.record import Entry, RecordFile
-from fedseal.storage import read_json, require_known_version
+from fedseal.storage import as_path, read_json, require_known_version
 
 SECRET_FILE, RECORD_FILE = "secret.json", "record.jsonl"
 
@@ -160,7 +160,7 @@ def _wrong_secret(folder: Path) -> FedsealError:
 
 def find_keeper(keys: str | os.PathLike[str]) -> Path | None:
     """The keeper's folder, given itself, a run's `keys` or the run."""
-    for path in (Path(keys), Path(keys, "fingerprints"), Path(keys, "keys", "fingerprints")):
+    for path in (as_path(keys), Path(keys, "fingerprints"), Path(keys, "keys", "fingerprints")):
         if (path / RECORD_FILE).exists() or (path / SECRET_FILE).exists():
             return path
     return None

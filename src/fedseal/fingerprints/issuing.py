@@ -6,7 +6,6 @@ import os
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +23,7 @@ from fedseal.fingerprints.marking import (
 from fedseal.fingerprints.offsets import CHUNK, NoiseStream, with_offset
 from fedseal.fingerprints.writing import WritableFolder
 from fedseal.models.weights import Weights
+from fedseal.storage import as_path
 
 log = logging.getLogger("fedseal")
 MAX_NAME_LENGTH = 200
@@ -62,7 +62,7 @@ class Fingerprinter:
             raise FedsealError(f"The strength is {strength!r}. Give a number above 0, at most 1.")
         if budget_mb is not None and not (isinstance(budget_mb, int | float) and budget_mb > 0):
             raise FedsealError(f"The disk budget is {budget_mb!r}. Give megabytes above 0.")
-        self.folder = Path(folder)
+        self.folder = as_path(folder)
         self._frozen = (frozen,) if isinstance(frozen, str) else tuple(frozen)
         self._last: _Hashed | None = None
         self._has_warned = False

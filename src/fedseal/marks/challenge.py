@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from fedseal.errors import FedsealError
 from fedseal.marks import expansion
 from fedseal.marks.record import Blob, Bytes32, Record, canonical
 from fedseal.marks.triggers import Trigger
@@ -15,7 +16,7 @@ from fedseal.models.build import Normalisation
 
 MAX_IMAGES = 4096
 QUERY_NOISE = 0.04
-_MAX_PIXELS = 1 << 28
+_MAX_VALUES = 1 << 28
 _COPIES = 100
 _ENVIRONMENT_BRIGHTNESS = 0.5
 
@@ -34,9 +35,21 @@ class Challenge(Record):
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
-        if min(self.shape) < 1 or math.prod(self.shape) * max(self.count, _COPIES) > _MAX_PIXELS:
-            raise ValueError(f"the challenge is empty or past the limit of {_MAX_PIXELS} values")
+        if min(self.shape) < 1 or self.values > _MAX_VALUES:
+            # Not a ValueError, which would reach the user wrapped in pydantic's report.
+            raise FedsealError(
+                f"A challenge of {self.count} images of shape {self.shape} is "
+                f"empty or past the limit of {_MAX_VALUES} values, for which at least {_COPIES} "
+                "images count. Use smaller images, or lower sanitizer.challenge."
+            )
         return self
+
+    @property
+    def values(self) -> int:
+        """The most that one batch of its images, or of their blocks, can hold."""
+        channels, *sides = self.shape
+        image = channels * math.prod(max(side, self.cells) for side in sides)
+        return image * max(self.count, _COPIES)
 
     @cached_property
     def _seed(self) -> bytes:

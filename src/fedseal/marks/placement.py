@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from fedseal.errors import FedsealError
 from fedseal.marks import expansion, lora
-from fedseal.marks.record import Bytes32, Record
+from fedseal.marks.record import Bytes32, Record, Shape
 from fedseal.marks.weight_mark import MAX_MATRIX_CELLS, Segment, WeightMark
 from fedseal.models.layout import Shapes
 from fedseal.settings import MAX_BITS, MAX_CLIENTS
@@ -114,7 +114,7 @@ class Carrier(Record):
     """A tensor or an adapter of the body, and how many of its weights and bits each slice has."""
 
     tensor: str
-    shape: tuple[int, ...]
+    shape: Shape
     weights: int = Field(ge=1)
     bits: int = Field(ge=1)
     factors: lora.Factors | None = None
@@ -146,7 +146,7 @@ class CommonMark(Record):
 
     secret: Bytes32
     clients: int = Field(ge=1, le=MAX_CLIENTS)
-    carriers: tuple[Carrier, ...] = Field(min_length=1)
+    carriers: tuple[Carrier, ...] = Field(min_length=1, max_length=MAX_BITS)
 
     @model_validator(mode="after")
     def _slices_fit(self) -> Self:

@@ -28,6 +28,7 @@ def _encode(value: bytes) -> str | list[str]:
 
 Blob = Annotated[bytes, BeforeValidator(_decode), PlainSerializer(_encode, when_used="json")]
 Bytes32 = Annotated[Blob, Field(min_length=SECRET_BYTES, max_length=SECRET_BYTES)]
+Shape = Annotated[tuple[Annotated[int, Field(ge=1, lt=1 << 63)], ...], Field(max_length=64)]
 
 
 def canonical(content: Any) -> str:

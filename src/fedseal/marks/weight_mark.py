@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from fedseal.marks import expansion
 from fedseal.marks.lora import Factors
-from fedseal.marks.record import Blob, Bytes32, Record, canonical
+from fedseal.marks.record import Blob, Bytes32, Record, Shape, canonical
 from fedseal.models.layout import Shapes
 from fedseal.settings import MAX_BITS
 
@@ -30,7 +30,7 @@ class Segment(Record):
     """Some of a mark's bits, in one tensor or in the update of one LoRA adapter."""
 
     tensor: str
-    shape: tuple[int, ...]
+    shape: Shape
     bits: int = Field(ge=1, le=MAX_BITS)
     positions: Blob | None = None
     """Little-endian 32-bit indices into the flattened tensor; absent for all of it."""
@@ -139,7 +139,7 @@ _matrices = _MatrixCache()
 
 class WeightMark(Record):
     secret: Bytes32
-    segments: tuple[Segment, ...] = Field(min_length=1)
+    segments: tuple[Segment, ...] = Field(min_length=1, max_length=MAX_BITS)
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:

@@ -1,6 +1,5 @@
 """Keyed images with keyed labels, which need only the suspect's answers."""
 
-import math
 from typing import TYPE_CHECKING
 
 from fedseal.evidence.proofs.base import DecisiveProof, Findings, best_of, counted
@@ -9,6 +8,8 @@ from fedseal.marks.challenge import Challenge
 
 if TYPE_CHECKING:
     from fedseal.evidence.examination import Examination
+
+_WORK_A_VALUE = 16  # each must also pass through the suspect
 
 
 class ChallengeProof(DecisiveProof[Challenge]):
@@ -24,7 +25,7 @@ class ChallengeProof(DecisiveProof[Challenge]):
         return self.record.classes
 
     def work(self) -> int:
-        return self.record.count * math.prod(self.record.shape)
+        return _WORK_A_VALUE * self.record.values
 
     def count(self, examination: "Examination") -> Findings:
         asks = examination.ways_to_ask(self.record)

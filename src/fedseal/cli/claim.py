@@ -1,0 +1,54 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedseal.cli.console import err, out
+from fedseal.cli.verify import Base, Model, Reference, RegistryFile, SuspectArgument, Timeout
+from fedseal.errors import FedsealError
+
+
+def claim(
+    suspect: SuspectArgument,
+    file: Annotated[Path, typer.Option("--out", metavar="FILE", help="Where the claim goes.")],
+    key: Annotated[Path | None, typer.Option(metavar="FILE", help="Your key.")] = None,
+    keys: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Your folder of fingerprints.")
+    ] = None,
+    registry: RegistryFile = None,
+    recipient: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Accuse only this recipient.")
+    ] = None,
+    reference: Reference = None,
+    model: Model = None,
+    base: Base = None,
+    timeout: Timeout = 30,
+) -> None:
+    """Write a claim that an arbiter can check. Exits like verify, and writes only if verified."""
+    from fedseal.disputes.claiming import claim_leak, claim_mark, require_free
+    from fedseal.evidence.keys import load_key
+    from fedseal.evidence.registry import load_registry
+    from fedseal.evidence.verification import examine_suspect, never_a_verdict
+
+    if bool(key) == bool(keys):
+        raise FedsealError("Give either --key FILE, for a mark, or --keys DIR, for fingerprints.")
+    if (key and recipient) or (keys and reference):
+        raise FedsealError("--recipient goes with --keys, and --reference with --key.")
+    require_free(file)
+    with never_a_verdict():
+        own = load_key(key) if key else None
+        record = load_registry(registry) if registry else None
+        examination = examine_suspect(suspect, reference, model, timeout, base)
+        if own:
+            draft = claim_mark(examination, own, record)
+        else:
+            draft = claim_leak(examination, Path(keys or ""), record, recipient or ())
+    out.print("\n".join([draft.outcome.headline, *draft.outcome.details, *draft.outcome.notes]))
+    if draft.claim is None:
+        err.print("No claim was written.")
+        raise typer.Exit(1)
+    draft.save(file)
+    out.print(f"Claim: {file}\nGive it to the arbiter alone. It reveals:")
+    out.print("\n".join(f"  {revealed}" for revealed in draft.claim.grounds.reveals()))
+    if not (record and record.stamps):
+        out.print("It holds no timestamp: an arbiter cannot date it without a published digest.")

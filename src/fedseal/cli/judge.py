@@ -1,0 +1,55 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedseal.cli.console import AsJson, command_line, out, print_json
+from fedseal.cli.stamp import Certificates
+from fedseal.cli.verify import Base, Model, Timeout
+
+
+def judge(
+    claims: Annotated[list[Path], typer.Argument(metavar="CLAIM...", help="One claim, or rivals.")],
+    suspect: Annotated[
+        str, typer.Option("--suspect", metavar="SUSPECT", help="Your own copy, or its URL.")
+    ],
+    base: Base = None,
+    model: Model = None,
+    certificates: Certificates = None,
+    digest: Annotated[
+        list[str] | None, typer.Option(metavar="HEX", help="A registry's digest, as published.")
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--out", metavar="FILE", help="The finding; by default beside the claim."),
+    ] = None,
+    timeout: Timeout = 30,
+    as_json: AsJson = False,
+) -> None:
+    """Repeat the check of each claim, and write a finding in HTML. Exits like verify."""
+    from fedseal.disputes import judging, page
+
+    file = file or claims[0].parent / f"{claims[0].stem}.finding.html"
+    page.require_free(file)
+    finding = judging.judge(
+        claims,
+        suspect,
+        base=base,
+        model=model,
+        certificates=certificates or (),
+        digests=digest or (),
+        timeout=timeout,
+    )
+    options: dict[str, list[Any]] = {
+        "suspect": [finding.suspect.name],
+        "base": [base],
+        "model": [model],
+    }
+    options |= {"certificates": certificates or [], "digest": digest or []}
+    words = [w for name, own in options.items() for v in own if v for w in (f"--{name}", v)]
+    page.write_finding(finding, file, command_line("judge", *claims, *words))
+    if as_json:
+        print_json(finding.to_dict() | {"finding": str(file)})
+    else:
+        out.print(f"{finding}\n\nFinding: {file}")
+    raise typer.Exit(0 if finding.verified else 1)

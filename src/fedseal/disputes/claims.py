@@ -1,0 +1,169 @@
+"""A claim and its file. The file comes from an opponent, so nothing in it is believed or run.
+
+A claim is JSON. One that needs a model is a safetensors file, with that JSON in its header.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fedseal.disputes.grounds import SHA256, Models
+from fedseal.disputes.key_grounds import KeyGrounds
+from fedseal.disputes.leak_grounds import LeakGrounds
+from fedseal.errors import FedsealError, first_line
+from fedseal.evidence.commitments import is_signed
+from fedseal.evidence.entries import printable
+from fedseal.evidence.keys import signing_key
+from fedseal.evidence.registry import Registry
+from fedseal.fingerprints.marking import model_hash, tensor_hashes
+from fedseal.marks.record import Blob, Bytes32, Record, canonical
+from fedseal.storage import (
+    read_bytes,
+    require_known_version,
+    tensors_to_bytes,
+    write_atomically,
+    write_document,
+)
+
+MAX_TEXT_BYTES = 32 << 20
+MAX_FILE_BYTES = 64 << 30
+MAX_VALUES = 500_000
+_LENGTH_BYTES = 8
+Text = Annotated[str, Field(max_length=4096)]
+
+
+class Claim(Record):
+    """What an arbiter needs to repeat a check, signed by the claimant."""
+
+    format: Literal["fedseal-claim"] = "fedseal-claim"
+    version: Literal[1] = 1
+    claimant: Bytes32
+    """Its public key."""
+    made: Text
+    """The date by the claimant's own clock, which proves nothing."""
+    suspect: Text
+    suspect_sha256: str | None = Field(default=None, pattern=SHA256)
+    model: Text | None = None
+    """The architecture. Only the name of a built-in one is obeyed."""
+    grounds: KeyGrounds | LeakGrounds = Field(discriminator="kind")
+    registry: Registry | None = None
+    signature: Blob = b""
+
+    def _statement(self) -> bytes:
+        return f"fedseal claim {canonical(self.plain({'signature'}))}".encode()
+
+    def signed(self, secret: bytes) -> Self:
+        return self.model_copy(update={"signature": signing_key(secret).sign(self._statement())})
+
+    def is_intact(self) -> bool:
+        return is_signed(self.claimant, self._statement(), self.signature)
+
+    def save(self, path: Path, models: Models) -> None:
+        if not models:
+            return write_document(path, self.plain(), secret=True)
+        tensors = {f"{digest}/{name}": own[name] for digest, own in models.items() for name in own}
+        return write_atomically(path, tensors_to_bytes(tensors, self.plain()), secret=True)
+
+
+class _AttachedModel(Mapping[str, Tensor]):
+    """One of the models in a claim's file, read one tensor at a time."""
+
+    def __init__(self, file: Any, digest: str) -> None:
+        stored, prefix = file.keys(), f"{digest}/"
+        self._file = file
+        self._names = {
+            name.removeprefix(prefix): name for name in stored if name.startswith(prefix)
+        }
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._file.get_tensor(self._names[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def load_claim(path: Path) -> tuple[Claim, Models]:
+    """The claim and its models, once every signature and hash in it has been checked."""
+    text, file = _read(path)
+    claim = _parse(text, path)
+    if not claim.is_intact():
+        raise FedsealError(f"The claim {path} was altered: its signature does not match.")
+    if claim.registry:
+        claim.registry.require_intact(f"The registry in the claim {path}")
+    wanted = claim.grounds.attached()
+    models = {digest: _AttachedModel(file, digest) for digest in wanted} if file else {}
+    try:
+        found = {model_hash(tensor_hashes(model)) for model in models.values() if model}
+    except (SafetensorError, RuntimeError, TypeError) as error:
+        raise _not_a_claim(path, first_line(error)) from None
+    if found != wanted or (file and sum(map(len, models.values())) != len(file.keys())):
+        raise FedsealError(f"The claim {path} was altered: a model in it does not match its hash.")
+    return claim, models
+
+
+def is_claim(path: Path) -> bool:
+    try:
+        _parse(_read(path)[0], path)
+    except FedsealError:
+        return False
+    return True
+
+
+def _read(path: Path) -> tuple[bytes, Any]:
+    """The JSON, and the opened file if it has tensors."""
+    header = int.from_bytes(_start(path), "little")
+    if not 0 < header <= MAX_TEXT_BYTES:  # no eight bytes of JSON text make so small a number
+        return read_bytes(path, "claim", MAX_TEXT_BYTES), None
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise FedsealError(f"{path} is past a claim's limit of {MAX_FILE_BYTES >> 30} GB.")
+    try:
+        file = safe_open(path, "pt")
+    except (SafetensorError, OSError, RuntimeError) as error:
+        raise _not_a_claim(path, first_line(error)) from None
+    return (file.metadata() or {}).get("fedseal", "{}").encode(), file
+
+
+def _start(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    try:
+        with path.open("rb") as file:
+            return file.read(_LENGTH_BYTES)
+    except OSError as error:
+        raise FedsealError(f"Cannot read the claim {path}: {error.strerror}.") from None
+
+
+def _parse(text: bytes, path: Path) -> Claim:
+    if sum(map(text.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise _not_a_claim(path, f"it holds more than the limit of {MAX_VALUES} values")
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError):
+        raise _not_a_claim(path, "it is not JSON text") from None
+    if not isinstance(content, dict) or content.get("format") != "fedseal-claim":
+        raise FedsealError(f"{path} is not a claim. `fedseal claim` makes one.")
+    require_known_version(content.get("version"), f"The claim {path}")
+    try:
+        claim = Claim.model_validate(content)
+        claim.to_bytes()  # refuses text that cannot be written again
+    except ValidationError as error:
+        problem = error.errors(include_input=False, include_url=False)[0]
+        field = next((name for name in problem["loc"] if name in Claim.model_fields), "content")
+        # pydantic's own messages may quote the file.
+        cause = problem["msg"] if problem["type"] == "value_error" else problem["type"]
+        raise _not_a_claim(path, f"{field}: {cause}") from None
+    except (ValueError, OverflowError, FedsealError) as error:
+        raise _not_a_claim(path, str(error).rstrip(".")[:300]) from None
+    return claim
+
+
+def _not_a_claim(path: Path, cause: str) -> FedsealError:
+    return FedsealError(f"{path} is damaged, altered or not a claim: {printable(cause)}.")

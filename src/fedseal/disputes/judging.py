@@ -1,0 +1,97 @@
+"""`judge`: repeating each claim's check on the arbiter's own copy of the suspect."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from cryptography import x509
+
+from fedseal.disputes.claims import Claim, load_claim
+from fedseal.disputes.finding import Finding, Ruling
+from fedseal.disputes.grounds import Case, Models, Outcome
+from fedseal.disputes.timestamps import Dates, load_certificates
+from fedseal.errors import CannotCheck, FedsealError, first_line
+from fedseal.evidence.dating import position_of
+from fedseal.evidence.examination import Examination
+from fedseal.evidence.registry import Registry
+from fedseal.evidence.suspects import Source
+from fedseal.evidence.suspects.stored_model import hash_of_files
+from fedseal.evidence.verification import examine_suspect, never_a_verdict
+from fedseal.models.build import BUILT_IN
+
+
+def judge(
+    claims: Sequence[Path],
+    suspect: Source,
+    *,
+    base: Source | None = None,
+    model: str | None = None,
+    certificates: Sequence[Path] = (),
+    digests: Sequence[str] = (),
+    timeout: float = 30,
+) -> Finding:
+    """Raises `CannotCheck` if a file is refused, or if no claim holds and one gave no answer."""
+    with never_a_verdict():
+        trusted = load_certificates(certificates)
+        loaded = {file: load_claim(file) for file in claims}
+        published = _published([claim.registry for claim, _ in loaded.values()], digests)
+        examination = examine_suspect(suspect, None, model, timeout, base)
+        rulings = tuple(
+            _rule(file, claim, _test(claim, models, examination, known), trusted, known)
+            for (file, (claim, models)), known in zip(loaded.items(), published)
+        )
+        finding = Finding(examination.suspect, examination.base, rulings, model)
+    unanswered = [ruling for ruling in rulings if ruling.outcome.verified is None]
+    if unanswered and not finding.verified:
+        raise CannotCheck(unanswered[0].lines()[1])
+    return finding
+
+
+def _published(registries: list[Registry | None], digests: Sequence[str]) -> list[int | None]:
+    """For each claim, the latest of its registry's digests that the arbiter gave."""
+    found: list[list[int]] = [[] for _ in registries]
+    for digest in digests:
+        known = sum(map(len, found))
+        for positions, registry in zip(found, registries):
+            try:
+                positions.append(position_of(digest, registry))
+            except CannotCheck:
+                continue
+        if sum(map(len, found)) == known:
+            raise CannotCheck("A digest that was given belongs to the registry of no claim.")
+    return [max(positions, default=None) for positions in found]
+
+
+def _test(claim: Claim, models: Models, given: Examination, published: int | None) -> Outcome:
+    model = given.model or (claim.model if claim.model in BUILT_IN else None)
+    examination = Examination(given.suspect, None, model, given.base)
+    case = Case(examination, claim.claimant, models, claim.registry, published)
+    try:
+        return claim.grounds.test(case)
+    except FedsealError as error:
+        cause = str(error)
+    except Exception as error:  # one party's crafted claim must not stop the hearing of another's
+        cause = f"The claim cannot be tested ({first_line(error)})."
+    if claim.model and model is None:
+        cause += f" The claimant used the model “{claim.model}”."
+    return Outcome(verified=None, headline="COULD NOT CHECK this claim.", details=(cause,))
+
+
+def _rule(
+    file: Path,
+    claim: Claim,
+    outcome: Outcome,
+    trusted: Sequence[x509.Certificate],
+    published: int | None,
+) -> Ruling:
+    ruling = Ruling(file, hash_of_files([file]), claim, outcome, published)
+    if claim.registry is None or outcome.position is None:
+        return ruling
+    dates = Dates(claim.registry, trusted)
+    others = ((part, dates.of(position)) for part, position in outcome.also_registered)
+    return replace(
+        ruling,
+        dated=dates.of(outcome.position),
+        also_dated=tuple((part, found) for part, found in others if found),
+        stamp_problems=tuple(dict.fromkeys(dates.problems)),
+    )

@@ -1,0 +1,102 @@
+"""The grounds of a claim that a suspect carries the mark of the claimant's key."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedseal.disputes.grounds import SHA256, Case, Grounds, Outcome
+from fedseal.evidence.dating import Registration
+from fedseal.evidence.examination import Examination
+from fedseal.evidence.keys import Key, public_key
+from fedseal.evidence.membership import Standing
+from fedseal.evidence.proofs import Evidence
+from fedseal.evidence.registry import Registry
+from fedseal.evidence.suspects import open_suspect
+from fedseal.evidence.verification import examine
+from fedseal.marks.record import Bytes32
+
+MAX_WORK = 1 << 31
+_SIGNING_SECRET = (
+    "the key's signing secret, because a version 1 registry commits only to the whole key, so "
+    "its reader could sign in the owner's name"
+)
+
+
+class KeyGrounds(Grounds):
+    """A key without its signing secret."""
+
+    kind: Literal["key"] = "key"
+    evidence: Evidence
+    secret: Bytes32 | None = None
+    """Present only if the registry's commitment cannot be checked without it."""
+    reference: str | None = Field(default=None, pattern=SHA256)
+    """The claimant's own copy, if the suspect must be aligned to it."""
+
+    @classmethod
+    def of(cls, key: Key, registry: Registry | None, reference: str | None = None) -> Self:
+        commitment = registry.commitment_to(key) if registry else None
+        needs_secret = commitment is not None and commitment.evidence_digest is None
+        return cls(
+            evidence=Evidence.model_validate(key.disclosed_content()),
+            secret=key.secret if needs_secret else None,
+            reference=reference,
+        )
+
+    @model_validator(mode="after")
+    def _can_be_tested(self) -> Self:
+        if self.evidence.plain() != self.evidence.committed_content():
+            raise ValueError("it holds evidence that no commitment covers")
+        if sum(proof.work() for proof in self.evidence.proofs()) > MAX_WORK:
+            raise ValueError(f"its check would expand more than the limit of {MAX_WORK} values")
+        return self
+
+    def party(self, registry: Registry | None) -> str:
+        name = registry.members.names.get(self.evidence.client) if registry else None
+        party = f"{self.evidence.owner} of a federation under the scheme {self.evidence.scheme}"
+        return f"{name}, as {party}" if name else party
+
+    def assertion(self) -> str:
+        kinds = " and the ".join(proof.name for proof in self.evidence.proofs()) or "mark"
+        return f"The suspect carries the {kinds} of the claimant's key."
+
+    def reveals(self) -> list[str]:
+        revealed = [proof.reveals for proof in self.evidence.proofs()]
+        revealed += ["the claimant's own copy of the model"] * bool(self.reference)
+        return revealed + [_SIGNING_SECRET] * bool(self.secret)
+
+    def attached(self) -> set[str]:
+        return {self.reference} if self.reference else set()
+
+    def federation(self, registry: Registry | None) -> bytes:
+        return self.evidence.federation
+
+    def test(self, case: Case) -> Outcome:
+        given = case.examination
+        reference = open_suspect(case.models[self.reference]) if self.reference else None
+        own = Examination(given.suspect, reference, given.model, given.base)
+        verdict, standing = examine(own, self.evidence), None
+        if case.registry:
+            standing = self._standing(case.registry, case.claimant)
+            verdict = Registration(case.registry, standing, case.published).applied_to(verdict)
+        return Outcome(
+            verified=verdict.verified,
+            conclusive=verdict.conclusive,
+            p_value=verdict.p_value,
+            headline=verdict.headline,
+            details=(verdict.count, *verdict.remarks),
+            notes=verdict.notes,
+            position=standing.position if standing and verdict.committed else None,
+        )
+
+    def _standing(self, registry: Registry, claimant: bytes) -> Standing | None:
+        """Only the commitment of the claim's signer counts: others may have read the evidence."""
+        if self.secret:
+            whole = Key.model_validate(self.evidence.plain() | {"secret": self.secret})
+            return registry.standing_of(whole) if public_key(self.secret) == claimant else None
+        digest = self.evidence.evidence_digest()
+        for standing in registry.members.history.get(self.evidence.client, ()):
+            held = standing.commitment
+            is_this = (held.public_key, held.evidence_digest) == (claimant, digest)
+            if is_this and registry.federation == self.evidence.federation:
+                return standing if held.holds_in(registry.federation) else None
+        return None

@@ -1,0 +1,90 @@
+"""The finding as one HTML file, for a reader who is no engineer. It holds no secret."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedseal.disputes.finding import Finding, Ruling
+from fedseal.errors import FedsealError
+from fedseal.evidence.entries import printable
+from fedseal.storage import starts_with, write_atomically
+
+_OPENING = "<!doctype html>\n<!-- A finding of fedseal. -->"
+
+
+def require_free(path: Path) -> None:
+    if path.exists() and not starts_with(path, _OPENING):
+        raise FedsealError(f"{path} exists and is not a finding. Choose another name with --out.")
+
+
+def write_finding(finding: Finding, path: Path, command: str) -> None:
+    pages = Environment(
+        loader=PackageLoader("fedseal", "disputes"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: printable(str(value)),
+    )
+    page = pages.get_template("finding.html.jinja").render(
+        finding=finding,
+        facts=_facts,
+        chance=chance_in_words,
+        unchecked=list(_unchecked(finding)),
+        command=command,
+        checked=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC, by fedseal {version('fedseal')}",
+    )
+    write_atomically(path, f"{_OPENING}\n{page}\n")
+
+
+def chance_in_words(p_value: float) -> str:
+    """A p-value in words, rounded against the claimant."""
+    mantissa, exponent = f"{p_value:.15e}".split("e")
+    zeros = -int(exponent) - (float(mantissa) > 1)
+    if zeros < 1:
+        return "more than 1 in 10"
+    return "at most 1 in " + (f"{10**zeros:,}" if zeros <= 9 else f"a 1 followed by {zeros} zeros")
+
+
+def _facts(ruling: Ruling) -> dict[str, str]:
+    claim, registry = ruling.claim, ruling.claim.registry
+    facts = {
+        "SHA-256 of the claim": ruling.sha256,
+        "Claimant's public key": claim.claimant.hex(),
+        "Suspect, as the claimant names it": claim.suspect,
+        "Its SHA-256, as the claimant states it": claim.suspect_sha256,
+        "Made, by the claimant's own clock": claim.made,
+        "Architecture, as the claimant names it": claim.model,
+        "Registry's digest": registry.digest if registry else "the claim holds no registry",
+    }
+    if registry:
+        start = registry.starting_model
+        facts |= {
+            "Server's public key": registry.federation.hex(),
+            "Server, as the registry names it": registry.members.names.get(None),
+            "Starting model": start and f"{start.name or 'unnamed'}, with the hash {start.sha256}",
+            "Digest that the timestamp covers": ruling.dated.digest if ruling.dated else None,
+        }
+    return {name: value for name, value in facts.items() if value}
+
+
+def _unchecked(finding: Finding) -> Iterator[str]:
+    yield "Where the suspect came from, who holds it, and when it was made."
+    yield (
+        "Who the claimants are. Names are those that a registry's own server wrote into it, so "
+        "ask each party to confirm its public key."
+    )
+    if finding.base is None:
+        yield (
+            "Whether a public model shows the same marks. A claimant who published a marked "
+            "model would find its mark in every model that anybody trained from it."
+        )
+    if any(ruling.dated for ruling in finding.rulings):
+        yield "Whether a timestamp authority's certificate has since been revoked."
+        yield (
+            "When a mark was put in. A timestamp dates a key, and an old key can be used to mark "
+            "a stolen model. Between rivals, ask each for a model that has its mark alone."
+        )
+    yield "Any right in the model: a mark shows where weights came from, and not who may use them."

@@ -1,0 +1,126 @@
+"""RFC 3161 timestamps on a registry: asking an authority for one, and checking one offline."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import rfc3161_client as rfc3161
+from cryptography import x509
+
+from fedseal.disputes.authority import post_to_authority
+from fedseal.errors import FedsealError, first_line
+from fedseal.evidence.entries import Stamp
+from fedseal.evidence.registry import Registry
+from fedseal.storage import read_bytes
+
+MAX_CERTIFICATE_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Timestamp:
+    """What an authority says: this digest existed at this time."""
+
+    time: datetime
+    accuracy: timedelta
+    authority: str
+    digest: str
+
+    def __str__(self) -> str:
+        return f"{self.time:%Y-%m-%d %H:%M:%S} UTC"
+
+    def is_before(self, other: "Timestamp") -> bool:
+        return other.time - self.time > self.accuracy + other.accuracy
+
+
+def load_certificates(paths: Iterable[Path]) -> list[x509.Certificate]:
+    """From PEM files, each with one certificate or several."""
+    found = []
+    for path in paths:
+        content = read_bytes(path, "certificate file", MAX_CERTIFICATE_BYTES)
+        try:
+            found += x509.load_pem_x509_certificates(content)
+        except ValueError:
+            raise FedsealError(
+                f"{path} holds no certificate as PEM text. A binary one is converted by "
+                "`openssl x509 -inform der -in FILE`."
+            ) from None
+    return found
+
+
+def request_stamp(
+    registry: Registry, url: str, trusted: Sequence[x509.Certificate] = (), timeout: float = 30
+) -> tuple[Stamp, Timestamp]:
+    """The authority is sent the latest digest and a random number, and nothing else."""
+    position = len(registry.digests) - 1
+    builder = rfc3161.TimestampRequestBuilder().data(registry.hashed_text(position))
+    request = builder.hash_algorithm(rfc3161.HashAlgorithm.SHA256).build()
+    stamp = Stamp(entries=position, response=post_to_authority(url, request.as_bytes(), timeout))
+    return stamp, read_stamp(stamp, registry, trusted, request.nonce)
+
+
+def read_stamp(
+    stamp: Stamp,
+    registry: Registry,
+    trusted: Sequence[x509.Certificate],
+    nonce: int | None = None,
+) -> Timestamp:
+    """The signature is checked only if there are trusted certificates to check it against."""
+    if stamp.entries >= len(registry.digests):
+        raise FedsealError("The timestamp is for an entry that the registry does not have.")
+    digest = hashlib.sha256(registry.hashed_text(stamp.entries)).digest()
+    try:
+        response = rfc3161.decode_timestamp_response(stamp.response)
+        if response.status != rfc3161.PKIStatus.GRANTED:
+            said = " ".join(response.status_string)[:200]
+            raise FedsealError(f"The authority refused, with status {response.status}: {said!r}.")
+        signed = response.tst_info
+        if signed.message_imprint.message != digest or nonce not in (None, signed.nonce):
+            raise FedsealError("The timestamp is for another registry or another request.")
+        if trusted:
+            rfc3161.VerifierBuilder(roots=list(trusted)).build().verify(response, digest)
+        return Timestamp(signed.gen_time, _accuracy(signed), _signer(response), digest.hex())
+    except FedsealError:
+        raise
+    except rfc3161.VerificationError:
+        raise FedsealError(
+            "The timestamp is altered, or its signer does not lead back to a root certificate "
+            "that was given."
+        ) from None
+    except Exception as error:  # the parser's errors share no base class
+        raise FedsealError(f"That is no RFC 3161 timestamp ({first_line(error)}).") from None
+
+
+def _accuracy(signed: rfc3161.TimeStampTokenInfo) -> timedelta:
+    if not (stated := signed.accuracy):
+        return timedelta()
+    return timedelta(0, stated.seconds or 0, stated.micros or 0, stated.millis or 0)
+
+
+def _signer(response: rfc3161.TimeStampResponse) -> str:
+    (signer,) = response.signed_data.signer_infos
+    for certificate in map(x509.load_der_x509_certificate, response.signed_data.certificates):
+        if (certificate.issuer, certificate.serial_number) == (signer.issuer, signer.serial_number):
+            return certificate.subject.rfc4514_string()
+    raise FedsealError("The timestamp does not hold its signer's certificate.")
+
+
+class Dates:
+    """A registry's timestamps, as far as the arbiter's certificates bear them out."""
+
+    def __init__(self, registry: Registry, trusted: Sequence[x509.Certificate]) -> None:
+        self._accepted: list[tuple[int, Timestamp]] = []
+        self.problems: list[str] = []
+        for stamp in registry.stamps or ():
+            try:
+                if not trusted:
+                    raise FedsealError("No authority's certificate was given, with --certificates.")
+                self._accepted.append((stamp.entries, read_stamp(stamp, registry, trusted)))
+            except FedsealError as error:
+                self.problems.append(f"A timestamp was not accepted. {error}")
+
+    def of(self, position: int) -> Timestamp | None:
+        """The earliest that covers the registry up to this entry."""
+        covering = (found for entries, found in self._accepted if entries >= position)
+        return min(covering, key=lambda found: found.time, default=None)
