@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fedseal.attacks.catalogue import ATTACKS
 from fedseal.attacks.collusion import MOST_COLLUDERS
 from fedseal.attacks.context import AttackContext, AttackedModel
+from fedseal.attacks.false_claims import FALSE_CLAIMS, false_claims
 from fedseal.attacks.forgery import forge
 from fedseal.errors import CannotCheck, FedsealError, nearest
 from fedseal.evidence.keys import load_key
@@ -54,7 +55,7 @@ def sweep(
     progress: Progress = lambda *_: None,
 ) -> Row:
     for name in only:
-        if name not in (known := [*ATTACKS, FORGERY]):
+        if name not in (known := [*ATTACKS, FORGERY, *FALSE_CLAIMS]):
             raise FedsealError(f"There is no attack '{name}'. {nearest(name, known)}")
     experiment = directory.experiment()
     with seeded(experiment.seed, "attack"):
@@ -89,6 +90,9 @@ def sweep(
                 weights, forged, registry=directory.registry_file
             ).verified,
         }
+    with seeded(experiment.seed, "false claims"):
+        claims = [name for name in FALSE_CLAIMS if not only or name in only]
+        results["false_claims"] = false_claims(context, claims)
     write_json(directory.attacks_file, results)
     return results
 
