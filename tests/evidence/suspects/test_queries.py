@@ -18,9 +18,7 @@ TOKEN = "very-secret-token"
 
 
 @pytest.fixture(autouse=True)
-def _quick_and_direct(monkeypatch):
-    monkeypatch.setattr(connection, "PAUSES", (0, 0, 0))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+def _token(monkeypatch):
     monkeypatch.setenv("FEDSEAL_TOKEN", TOKEN)
 
 

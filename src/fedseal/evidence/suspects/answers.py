@@ -66,7 +66,9 @@ class Queryable(ABC):
             raise CannotCheck(f"The suspect wants {fixed} inputs at once, which is too many.")
         replies, done = [], 0
         while done < total:
-            count = min(fixed or self.batch, total - done)
+            # Even batches leave no lone input, to which a reply's form is hard to tell.
+            left = total - done
+            count = min(fixed, left) if fixed else math.ceil(left / math.ceil(left / self.batch))
             rows = done + torch.arange(fixed or count) % count  # a fixed batch is filled up
             try:
                 reply = self.infer(each_input(inputs, lambda tensor: tensor[rows]))  # noqa: B023
@@ -106,6 +108,8 @@ def _arrays(reply: Any, count: int, name: str = "output") -> Iterator[tuple[str,
 
 def _are_outputs(reply: tuple[Any, ...] | list[Any], count: int) -> bool:
     """Whether a sequence holds a model's several outputs, and not one answer for each input."""
+    if isinstance(reply, tuple):
+        return any(not np.isscalar(part) for part in reply)
     if len(reply) != count:
         return any(not np.isscalar(part) and not isinstance(part, list) for part in reply)
     return any(getattr(part, "ndim", 0) > 1 and len(part) == count for part in reply)

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from fedseal.errors import CannotCheck
 from fedseal.evidence.suspects.lazy_weights import Entries, LazyTensor
 from fedseal.evidence.suspects.names import without_wrappers
 from fedseal.evidence.suspects.quantised import dequantised
+from fedseal.models.layout import Shapes
 
 
 def _spectral_norm(weight: Tensor, u: Tensor, v: Tensor) -> Tensor:
@@ -19,9 +22,13 @@ def _spectral_norm(weight: Tensor, u: Tensor, v: Tensor) -> Tensor:
 
 
 def _weight_norm(direction: Tensor, length: Tensor) -> Tensor:
-    sizes = length.shape if length.ndim else [1] * direction.ndim
+    return direction * length / _lengths(direction, length)
+
+
+def _lengths(weight: Tensor, like: Tensor) -> Tensor:
+    sizes = like.shape if like.ndim else [1] * weight.ndim
     across = [axis for axis, size in enumerate(sizes) if size == 1]
-    return direction * length / torch.linalg.vector_norm(direction, dim=across, keepdim=True)
+    return torch.linalg.vector_norm(weight, dim=across, keepdim=True)
 
 
 # The endings of a tensor's parts, and how they are joined. The first has the tensor's shape.
@@ -55,6 +62,38 @@ def decoded(stored: Entries, config: Mapping[str, Any]) -> Entries:
 
 def _joined(join: Callable[..., Tensor], parts: list[LazyTensor]) -> LazyTensor:
     return LazyTensor(parts[0].shape, lambda: join(*(part.read() for part in parts)))
+
+
+def with_parts(model: Entries, wanted: Shapes) -> Entries:
+    """Gives back the parts that were joined when a normalisation or a mask was made permanent."""
+    for name in [name for name in wanted if name not in model and effective_name(name) in model]:
+        whole = model[effective_name(name)]
+        if len(wanted[name]) == 1 != len(whole.shape):  # spectral norm has a vector named weight_v
+            continue
+        model[name] = whole
+        for endings, join in _FORMS.items():
+            main, *others = (name.removesuffix(endings[0]) + ending for ending in endings)
+            if main == name and all(other in wanted for other in others):
+                shapes = [wanted[other] for other in others]
+                for place, other in enumerate(others):
+                    read = partial(_other_part, join, whole, shapes, place)
+                    model.setdefault(other, LazyTensor(shapes[place], read))
+            elif main == name and join is _weight_norm:
+                doubt = f"A weight normalisation was removed from {name}, which rescales its rows."
+                model[name] = replace(whole, doubt=doubt)
+    return model
+
+
+def _other_part(join: Any, whole: LazyTensor, shapes: list[tuple[int, ...]], place: int) -> Tensor:
+    """A part which, with the whole tensor as the main part, joins to that tensor again."""
+    weight, ones = whole.read().float(), torch.ones(shapes[place])
+    if join is _weight_norm:
+        return _lengths(weight, ones).view_as(ones)
+    if join is _spectral_norm:
+        rows = (weight if len(weight) == shapes[0][0] else weight.transpose(0, 1)).flatten(1)
+        u = torch.nn.functional.normalize(rows[:, rows.norm(dim=0).argmax()], dim=0)
+        return (u, u @ rows / (u @ rows).square().sum())[place]
+    return ones
 
 
 def effective_name(name: str) -> str:

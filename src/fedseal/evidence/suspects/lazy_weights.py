@@ -30,7 +30,8 @@ Entries = dict[str, LazyTensor]
 def in_memory(tensor: Tensor) -> LazyTensor:
     def read() -> Tensor:
         plain = tensor.detach()
-        return (plain.dequantize() if plain.is_quantized else plain).to_dense().cpu()
+        is_quantised = plain.is_quantized or type(plain).dequantize is not Tensor.dequantize
+        return (plain.dequantize() if is_quantised else plain).to_dense().cpu()
 
     integer = not (tensor.is_floating_point() or tensor.is_quantized)
     return LazyTensor(tuple(tensor.shape), read, integer)

@@ -4,22 +4,30 @@ import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
+from fedseal.evidence.suspects.decoding import effective_name, with_parts
 from fedseal.evidence.suspects.lazy_weights import Entries, LazyWeights
-from fedseal.evidence.suspects.names import adapter_of, adapters_in, plain_name, suffixes
+from fedseal.evidence.suspects.names import (
+    adapter_of,
+    adapters_in,
+    modern_name,
+    plain_name,
+    suffixes,
+)
 from fedseal.models.layout import Shapes
 
 Reference = Mapping[str, Tensor] | Mapping[str, Sequence[int]]
 MAX_COPIES = 256
 _UNNAMED = re.compile(r"(arr_)?\d+")
 _OFTEN_TIED = re.compile(
-    r"(^|\.)(lm_head|embed_tokens|wte|word_embeddings|shared|predictions\.decoder|vocab_projector)"
-    r"\.weight$"
+    r"(^|\.)(lm_head|embed_tokens|embed_in|embed_out|wte|word_embeddings|shared|proj_out"
+    r"|vocab_projector|(predictions|lm_head)\.decoder)\.weight$"
+    r"|(^|\.)(predictions|lm_head)\.(decoder\.)?bias$"
 )
 
 
@@ -57,10 +65,18 @@ def find_copies(
     if all(map(_UNNAMED.fullmatch, entries)) and not wanted.keys() & entries.keys():
         models = _by_position(entries, wanted, subject)
     else:
-        models = list(itertools.islice(_by_name(entries, wanted), MAX_COPIES + 1))
+        sought = wanted | {effective_name(name): shape for name, shape in wanted.items()}
+        spelled = (
+            list(itertools.islice(_by_name(entries, sought, spell), MAX_COPIES + 1))
+            for spell in (plain_name, modern_name)
+        )
+        models = max(
+            spelled, key=lambda each: max((len(wanted.keys() & m) for m in each), default=0)
+        )
     if len(models) > MAX_COPIES:
         raise CannotCheck(f"The {subject} holds over {MAX_COPIES} models. Save them apart.")
-    found = [Copy(_with_ties(model, reference, wanted), wanted, any_shape) for model in models]
+    models = [with_parts(_with_ties(model, reference, wanted), wanted) for model in models]
+    found = [Copy(model, wanted, any_shape) for model in models]
     best = max(found, key=len, default=Copy({}, wanted, any_shape))
     if not best.absent or (partial and best):
         return [
@@ -79,14 +95,16 @@ def find_copies(
     )
 
 
-def _by_name(entries: Entries, wanted: Shapes) -> Iterator[Entries]:
+def _by_name(
+    entries: Entries, wanted: Shapes, spell: Callable[[str, bool], str]
+) -> Iterator[Entries]:
     keep = len(adapters_in(wanted)) > 1  # only their names tell such a reference's adapters apart
-    own_name = {plain_name(name, keep): name for name in wanted}
+    own_name = {spell(name, keep): name for name in wanted}
     for adapter in ([] if keep else adapters_in(entries)) or [None]:
         plain: Entries = {}
         for name, entry in entries.items():
             if keep or adapter_of(name) in (None, adapter):
-                simple = plain_name(name, keep)
+                simple = spell(name, keep)
                 plain[name if simple in plain and not adapter_of(name) else simple] = entry
         dropped, prefixes = _prefixes(list(own_name), list(plain))
         for prefix in prefixes:
@@ -138,9 +156,7 @@ def _moved(entries: Entries, prefix: str, dropped: str, wanted: Container[str]) 
 
 def _with_ties(model: Entries, reference: Reference, wanted: Shapes) -> Entries:
     """Gives a tied tensor that was saved once its other names too."""
-    for name in [name for name, shape in wanted.items() if name not in model and len(shape) > 1]:
-        if not _OFTEN_TIED.search(name):
-            continue
+    for name in [name for name in wanted if name not in model and _OFTEN_TIED.search(name)]:
         for other in [other for other, entry in model.items() if entry.shape == wanted[name]]:
             if _OFTEN_TIED.search(other) and (other not in wanted or _same(reference, name, other)):
                 model[name] = model[other]

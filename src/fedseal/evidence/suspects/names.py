@@ -22,6 +22,15 @@ _SPELLINGS = {
     "LayerNorm.gamma": "LayerNorm.weight",
     "LayerNorm.beta": "LayerNorm.bias",
 }
+# transformers 5 names the layers of many vision models anew, and saves them under the old names.
+_RENAMED = {
+    r"\bencoder\.layer\.": "layers.",
+    r"\.attention\.(?:attention|self)\.([qkv])(?:uery|ey|alue)\.": r".attention.\1_proj.",
+    r"\.attention\.output\.dense\.": ".attention.o_proj.",
+    r"\.intermediate\.dense\.": ".mlp.fc1.",
+    r"\.output\.dense\.": ".mlp.fc2.",
+    r"\.block_sparse_moe\.": ".mlp.",
+}
 
 
 def without_wrappers(name: str) -> str:
@@ -46,6 +55,14 @@ def plain_name(name: str, keep_adapter: bool = False) -> str:
         name = (name[:end] + name[found.end() :]).lstrip(".")
     for spelling, usual in _SPELLINGS.items():
         name = name.replace(spelling, usual)
+    return name
+
+
+def modern_name(name: str, keep_adapter: bool = False) -> str:
+    """The plain name, in the spelling of transformers 5."""
+    name = plain_name(name, keep_adapter)
+    for old, new in _RENAMED.items():
+        name = re.sub(old, new, name)
     return name
 
 

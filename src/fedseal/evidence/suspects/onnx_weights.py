@@ -25,6 +25,7 @@ _INTEGER_TYPES = {2, 3, 4, 5, 6, 7, 9, 12, 13, 21, 22}
 _TEXT_AND_COMPLEX_TYPES = {0, 8, 14, 15}
 _PARAMETER = re.compile(r"[\w.-]*(weight|bias)")
 _PRODUCTS = ("MatMul", "MatMulInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")
+_CONVOLUTIONS = ("Conv", "ConvInteger", "ConvTranspose")
 _PASSING_ON = ("Cast", "Identity", "DequantizeLinear")
 
 
@@ -89,6 +90,12 @@ def _attribute(node: Any, name: str, default: int) -> int:
     return next((attribute.i for attribute in node.attribute if attribute.name == name), default)
 
 
+def _has_folded_norm(node: Any, tensor: str) -> bool:
+    """The newer exporter notes that on the node. The older one gives the tensor a new name."""
+    noted = any("FuseBatchNorm" in note.value for note in node.metadata_props)
+    return noted or (node.op_type in _CONVOLUTIONS and tensor.startswith("onnx::Conv"))
+
+
 class _Graph:
     """An ONNX graph's stored tensors, and the nodes that use them."""
 
@@ -115,6 +122,9 @@ class _Graph:
             entry = self._dequantised(name, stem, user)
             if user is not None and not _PARAMETER.fullmatch(stem):
                 stem, entry = self._renamed(stem, entry, user)
+            if user is not None and entry.shape and _has_folded_norm(user, name):
+                doubt = f"The export folded a normalisation into {stem}, which rescales it."
+                entry = replace(entry, doubt=doubt)
             found[name if stem in found else stem] = entry
         for node in self._nodes:  # the exporter keeps equal tensors once
             if node.op_type == "Identity" and node.input and node.input[0] in found and node.output:
@@ -155,10 +165,10 @@ class _Graph:
         ):
             read = entry.read
             entry = replace(entry, shape=entry.shape[::-1], read=lambda: read().T)
-        elif node.op_type in ("Conv", "ConvInteger") and layer and entry.shape:
-            doubt = f"The export folded a normalisation into {layer}, which rescales its weights."
-            entry = replace(entry, doubt=doubt)
-        elif not (is_matrix and node.op_type == "Gemm"):
+        elif not (
+            (is_matrix and node.op_type == "Gemm")
+            or (entry.shape and node.op_type in _CONVOLUTIONS)
+        ):
             return name, entry
         return f"{layer}.{'weight' if len(entry.shape) > 1 else 'bias'}" if layer else name, entry
 
@@ -167,7 +177,8 @@ class _Graph:
         follower = node
         for _ in range(4):  # quantisation puts a cast and a scaling in between
             for name in follower.input:
-                if name in self._stored and name.endswith(".bias"):
+                # Equal biases are stored once, and then say nothing of the layer.
+                if name in self._stored and name.endswith(".bias") and len(self._users[name]) == 1:
                     return name.removesuffix(".bias")
             users = [user for name in follower.output for user in self._users[name]]
             if len(users) != 1 or users[0].op_type not in ("Add", "Cast", "Mul"):

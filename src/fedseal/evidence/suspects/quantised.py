@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,16 +42,27 @@ def dequantised(entries: Entries, config: Mapping[str, Any]) -> Entries:
             if f".{name}".endswith(f".{form.values}") and layer + form.scale in found:
                 del found[name]
                 scale, zero = found.pop(layer + form.scale), found.pop(layer + form.zero, None)
-                found[f"{layer}weight"] = scaled(entry, scale, zero, form.unit, _block(config))
+                restored = scaled(entry, scale, zero, form.unit, _block(config))
+                found[f"{layer}weight"] = replace(
+                    restored, read=partial(_if_narrow, entry, restored)
+                )
                 break
+    packed = next((name for name in found if name.endswith(_PACKED)), None)
     for name, entry in found.items():
-        if name.endswith(_PACKED):
-            doubt = f"{name} is packed in fewer than 8 bits. Convert the model to floats first."
-            found[name] = replace(entry, doubt=doubt)
-        elif name.endswith("weight") and entry.integer and len(entry.shape) > 1:
+        if name.endswith(_PACKED) or (
+            name.endswith("weight") and entry.integer and entry.shape[1:]
+        ):
             doubt = f"{name} holds integers, and their scales were not found."
+            if packed:
+                doubt = f"{packed} is packed in fewer than 8 bits. Convert the model to floats."
             found[name] = replace(entry, doubt=doubt)
     return found
+
+
+def _if_narrow(stored: LazyTensor, restored: LazyTensor) -> Tensor:
+    """A model that was calibrated but not yet converted has scales beside its plain floats."""
+    values = stored.read()
+    return values if values.is_floating_point() and values.element_size() > 1 else restored.read()
 
 
 def _block(config: Mapping[str, Any]) -> Any:

@@ -30,29 +30,34 @@ class Questioning:
     def __init__(self, model: Queryable, challenge: Challenge, try_bytes: bool) -> None:
         self._model, self._images, self._classes = model, challenge.images(), challenge.classes
         self.doubts: list[str] = []
+        self._unread: list[str] = []
         # A deployed copy may normalise its inputs itself, or not.
         preparations = [*filter(None, [challenge.normalisation]), lambda images: images]
-        self.asks = [ask for prepare in preparations for ask in self._asks(prepare)]
-        if try_bytes:
-            self.asks += self._asks_in_bytes()
+        asks = [named for prepare in preparations for named in self._asks(prepare)]
+        self.asks = [ask for _, ask in asks] + (self._asks_in_bytes(asks) if try_bytes else [])
         if not self.asks:
             raise CannotCheck(self.doubts[0])
         chance = min(ask_challenge(ask, challenge).p_value for ask in self.asks)
         if chance * len(self.asks) > THRESHOLD:
-            for ask in self.asks:
-                self.doubts += _doubts(ask(self._images).numpy(), challenge)
+            answers = [ask(self._images).numpy() for ask in self.asks]
+            self.doubts += [doubt for each in answers for doubt in _doubts(each, challenge)]
+            if self._unread and all(len(set(each)) == 1 for each in answers):
+                self.doubts.append(f"One output is constant, like a status. {self._unread[0]}")
 
-    def _asks_in_bytes(self) -> list[Ask]:
+    def _asks_in_bytes(self, asks: list[tuple[str, Ask]]) -> list[Ask]:
         """A model that expects 0 to 255 finds our images all black, and gives them one class."""
-        answers = [ask(self._images).numpy() for ask in self.asks]
-        if not all(_is_lopsided(labels, self._classes) for labels in answers):
+        count, least = len(self._images), dict[str, int]()
+        for output, ask in asks:
+            least[output] = min(least.get(output, count), _commonest(ask(self._images).numpy()))
+        if least and not any(_is_lopsided(most, count, self._classes) for most in least.values()):
             return []
-        count = len(self._images)
-        less_lopsided = min(map(_commonest, answers), default=count) - count / 8
-        asks = self._asks(lambda images: 255 * images)
-        return [ask for ask in asks if _commonest(ask(self._images).numpy()) <= less_lopsided]
+        return [
+            ask
+            for output, ask in self._asks(lambda images: 255 * images)
+            if _commonest(ask(self._images).numpy()) <= least.get(output, count) - count / 8
+        ]
 
-    def _asks(self, prepare: Ask) -> list[Ask]:
+    def _asks(self, prepare: Ask) -> list[tuple[str, Ask]]:
         first = self._model.answers(prepare(self._images))
         known = [(self._images, first)]
 
@@ -63,7 +68,7 @@ class Questioning:
             rows = _rows(outputs.get(name, outputs.get(name.removesuffix(", transposed"))))
             return torch.from_numpy(reading(rows).astype(np.int64))
 
-        return [partial(ask, name, reading) for name, reading in self._readings(first)]
+        return [(name, partial(ask, name, reading)) for name, reading in self._readings(first)]
 
     def _readings(self, outputs: Outputs) -> list[tuple[str, Reading]]:
         """Each output that can be classes, with how to read it. Those that agree count once."""
@@ -78,10 +83,10 @@ class Questioning:
                 causes.append(str(cause))
                 if values[0].size == self._classes and not np.isfinite(values).all():
                     self.doubts.append(str(cause))
-        # One number that never changes may be a status, beside classes that we cannot read.
-        has_scores = any(outputs[name][0].size == self._classes for name, _ in found.values())
-        if not has_scores and all(len(set(labels)) == 1 for labels in found):
+        if not found:
             self.doubts += causes
+        elif not any(outputs[name][0].size == self._classes for name, _ in found.values()):
+            self._unread += causes
         return list(found.values())
 
 
@@ -141,7 +146,8 @@ def _numberings(rows: np.ndarray, column: int, classes: int) -> list[Reading]:
     labels = rows[:, column]
     if not ((labels >= 0) & (labels <= classes)).any():
         raise CannotCheck(_no_classes(labels, len(labels), classes))
-    from_one = classes in rows or (0 not in rows and not _is_lopsided(labels, classes))
+    is_lopsided = _is_lopsided(_commonest(labels), len(labels), classes)
+    from_one = classes in rows or (0 not in rows and not is_lopsided)
     return [partial(_column, column, first) for first in ((0, 1) if from_one else (0,))]
 
 
@@ -176,6 +182,6 @@ def _commonest(labels: np.ndarray) -> int:
     return int(np.unique(labels, return_counts=True)[1].max())
 
 
-def _is_lopsided(labels: np.ndarray, classes: int) -> bool:
+def _is_lopsided(commonest: int, count: int, classes: int) -> bool:
     """Whether one class is more common than uniform labels would make it."""
-    return classes * Tally(_commonest(labels), len(labels), 1 / classes).p_value < _UNLIKELY
+    return classes * Tally(commonest, count, 1 / classes).p_value < _UNLIKELY
