@@ -10,13 +10,8 @@ from torch.nn import functional as F
 from fedseal.errors import CannotCheck
 from fedseal.evidence.alignment import Alignment, undisguised
 from fedseal.evidence.suspects import LazyWeights, Suspect, lora_pairs, open_suspect
-from fedseal.fingerprints.residuals import (
-    Residual,
-    Sample,
-    Unmarked,
-    lora_residuals,
-    plain_residuals,
-)
+from fedseal.fingerprints.factors import factors_of
+from fedseal.fingerprints.residuals import Residual, Sample, Unmarked, residuals_of
 
 _RELATED = 0.5
 _VALUES_COMPARED = 1 << 14
@@ -77,17 +72,17 @@ def _family_readings(suspect: Suspect, models: list[Unmarked]) -> Readings:
         for copy in copies:
             if marked & copy.keys() and copy.entries not in seen:
                 seen.append(copy.entries)
-                found.each.append(partial(plain_residuals, copy, models))
+                found.each.append(partial(residuals_of, copy, models))
         whole = copies[0].everything
     if pairs:
         found.gaps.clear()
         for reference in filter(lora_pairs, forms.values()):
             for updates in _lora_updates(suspect, reference, found):
-                found.each.append(partial(lora_residuals, updates, pairs, models))
+                found.each.append(partial(residuals_of, factors_of(updates, pairs, models), models))
         return found
     alignment = _aligned(whole, models)
     if alignment.undone and marked & alignment.weights.keys():
-        found.each.append(partial(plain_residuals, alignment.weights, models))
+        found.each.append(partial(residuals_of, alignment.weights, models))
         found.undone += alignment.undone
         found.gaps.clear()
     elif not any(_covers(entries, form, marked) for entries in seen for form in forms.values()):
