@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fedseal import FedsealError
+from fedseal.data.datasets import from_datasets
 from fedseal.data.labels import number_classes
 
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "yak", "émeu"])
@@ -118,3 +119,17 @@ def test_names_that_only_look_alike_stay_apart():
 
 def test_a_stray_space_changes_neither_the_name_nor_the_order():
     assert number_classes([["cat", "dog", " dog"], ["dog"]])[0] == ["cat", "dog"]
+
+
+def test_a_dataset_has_the_checks_of_a_file():
+    inputs = torch.eye(2)
+    named = list(zip(inputs, ["dog", "cat"]))
+    corpus = from_datasets([named], named)
+    assert corpus.class_names == ["cat", "dog"] and corpus.train.labels.tolist() == [1, 0]
+    for rows, message in (
+        (zip(inputs, torch.tensor([[1, 1, 0], [0, 0, 1]])), "multi-hot"),
+        (zip(inputs, [0, 1.5]), "fractions"),
+        (zip(inputs / 0, [0, 1]), "NaN or infinite input in row 0"),
+    ):
+        with pytest.raises(FedsealError, match=f"Client 1's .*{message}"):
+            from_datasets([named, list(rows)], named)
