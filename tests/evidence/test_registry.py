@@ -51,6 +51,17 @@ def test_a_late_joiner_verifies_and_earlier_digests_stay_good(tmp_path):
     assert not fedseal.verify(first_model, late, registry=file, digest=after.digest)
 
 
+def test_the_servers_verdict_lists_the_slices_of_late_joiners():
+    server, weights = load_key(V1 / "keys/server.key"), load_file(V1 / "models/global.safetensors")
+    registry = load_registry(V1 / "registry.json")
+    for client in (2, 3):
+        registry = registry.join(server, Commitment.to(member(client, server)[0]))
+    server.common.slice(3).project(weights)
+    verdict = fedseal.verify(weights, server, registry=registry)
+    assert verdict.contributors == (0, 1, 3)
+    assert verdict.p_value == fedseal.verify(weights, server).p_value
+
+
 def test_an_earlier_digest_does_not_date_a_key_that_was_appended_later():
     late, model = member(7)
     registry = founded().join(SERVER, Commitment.to(late))

@@ -9,7 +9,7 @@ from fedseal.evidence.verdict import Verdict
 
 AGE_UNPROVEN = (
     "The key's age is unproven: only a registry with a digest that was published earlier, or with "
-    "a timestamp, shows that the key is older than the suspect."
+    "a timestamp that `fedseal judge` accepts, shows that the key is older than the suspect."
 )
 
 

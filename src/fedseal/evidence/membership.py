@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from fedseal.errors import FedsealError
 from fedseal.evidence.commitments import Commitment
@@ -50,10 +51,15 @@ class Membership:
         for position, entry in enumerate(entries or (), 1):
             self._apply(entry, position)
 
+    @cached_property
+    def everyone(self) -> list[int]:
+        """The clients who take part, or once did."""
+        return sorted(client for client in self.current if client is not None)
+
     @property
     def clients(self) -> list[int]:
         """Those who take part now."""
-        return sorted(c for c in self.current if c is not None and c not in self._left)
+        return [client for client in self.everyone if client not in self._left]
 
     def has_left(self, client: int | None) -> bool:
         return client in self._left

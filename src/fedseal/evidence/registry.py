@@ -1,13 +1,11 @@
 """The public record of which keys exist. It is made before training, and then only grows."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
 from fedseal.errors import FedsealError
 from fedseal.evidence.commitments import Commitment as Commitment
@@ -24,28 +22,16 @@ from fedseal.evidence.entries import (
     checked_name,
 )
 from fedseal.evidence.keys import Key, key_name, load_key, signing_key
-from fedseal.evidence.membership import Membership, Standing
-from fedseal.marks.record import Blob, Bytes32, Record, canonical
-from fedseal.settings import MAX_CLIENTS
+from fedseal.evidence.membership import Membership
+from fedseal.evidence.registry_record import MAX_STAMPS, RegistryRecord, statement
 from fedseal.storage import as_path, read_json, write_document
 
 MAX_REGISTRY_BYTES = 64 << 20
-MAX_STAMPS = 1000
 VERSION = 2
 
 
-class Registry(Record):
-    """The founders' commitments, and the signed entries that were appended since."""
-
-    format: Literal["fedseal-registry"] = "fedseal-registry"
-    version: Literal[1, 2] = 1
-    federation: Bytes32
-    institutions: tuple[Institution, ...] | None = Field(default=None, max_length=MAX_CLIENTS + 1)
-    starting_model: StartingModel | None = None
-    commitments: tuple[Commitment, ...] = Field(max_length=MAX_CLIENTS + 1)
-    signature: Blob = b""
-    entries: tuple[Entry, ...] | None = Field(default=None, max_length=MAX_CLIENTS)
-    stamps: tuple[Stamp, ...] | None = Field(default=None, max_length=MAX_STAMPS)
+class Registry(RegistryRecord):
+    """A registry that can be founded, added to and stored."""
 
     @classmethod
     def gather(
@@ -72,66 +58,7 @@ class Registry(Record):
             starting_model=starting_model,
             commitments=founders,
         )
-        return draft._with(signature=signing_key(server.secret).sign(_statement(draft.digest)))
-
-    def hashed_text(self, position: int) -> bytes:
-        """The text whose SHA-256 is the digest after this many entries."""
-        return self._chain[position]
-
-    @cached_property
-    def _chain(self) -> list[bytes]:
-        # The version is fixed here, so that appending to a version 1 registry keeps its digest.
-        texts = [canonical(self.plain({"signature", "entries", "stamps"}) | {"version": 1})]
-        for entry in self.entries or ():
-            previous = hashlib.sha256(texts[-1].encode()).hexdigest()
-            texts.append(canonical({"previous": previous, "entry": entry.plain({"signature"})}))
-        return [text.encode() for text in texts]
-
-    @cached_property
-    def digests(self) -> tuple[str, ...]:
-        """The founding digest, and the one after each entry. Each covers all that came before."""
-        return tuple(hashlib.sha256(text).hexdigest() for text in self._chain)
-
-    @property
-    def digest(self) -> str:
-        """The value to publish: before training, and again after each entry."""
-        return self.digests[-1]
-
-    @cached_property
-    def members(self) -> Membership:
-        return Membership(self.commitments, self.institutions, self.entries)
-
-    def is_intact(self) -> bool:
-        signatures = [self.signature, *(entry.signature for entry in self.entries or ())]
-        return all(
-            is_signed(self.federation, _statement(digest), signature)
-            for digest, signature in zip(self.digests, signatures)
-        )
-
-    def require_intact(self, subject: str) -> None:
-        if not self.is_intact():
-            raise FedsealError(
-                f"{subject} was altered or damaged: the server's signature does not match. Use "
-                "the published copy."
-            )
-        try:
-            _ = self.members
-        except FedsealError as error:
-            raise FedsealError(f"{subject} contradicts itself. {error}") from None
-
-    def standing_of(self, key: Key) -> Standing | None:
-        """Of a key that is or was a member's."""
-        if key.federation != self.federation:
-            return None
-        wanted = Commitment.to(key)
-        held = self.members.history.get(key.client, ())
-        return next(
-            (standing for standing in held if standing.commitment.is_same_key(wanted)), None
-        )
-
-    def commitment_to(self, key: Key) -> Commitment | None:
-        standing = self.standing_of(key)
-        return standing.commitment if standing else None
+        return draft._with(signature=signing_key(server.secret).sign(statement(draft.digest)))
 
     def join(
         self,
@@ -179,7 +106,7 @@ class Registry(Record):
         earlier = self.entries or ()
         draft = self._with(entries=(*earlier, entry))
         _ = draft.members  # refuses a change that makes no sense
-        signature = signing_key(server.secret).sign(_statement(draft.digest))
+        signature = signing_key(server.secret).sign(statement(draft.digest))
         return self._with(entries=(*earlier, entry.model_copy(update={"signature": signature})))
 
     def _with(self, **changes: Any) -> Self:
@@ -230,10 +157,6 @@ class Registry(Record):
             if not file.exists() or load_key(file).digest() != key.digest():
                 key.save(file)
         return self.save(path)
-
-
-def _statement(digest: str) -> bytes:
-    return f"fedseal registry {digest}".encode()
 
 
 def load_registry(source: str | os.PathLike[str] | Registry) -> Registry:

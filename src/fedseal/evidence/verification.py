@@ -1,7 +1,7 @@
 """`verify`: whether a suspect carries a key's mark."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -72,15 +72,19 @@ def verify(
         own = load_key(key)
         record = None if registry is None else load_registry(registry)
         published = None if digest is None else position_of(digest, record)
-        verdict = examine(examine_suspect(suspect, reference, model, timeout, base), own)
+        examination = examine_suspect(suspect, reference, model, timeout, base)
+        verdict = examine(examination, own, record.members.everyone if record else ())
     if record:
         verdict = Registration(record, record.standing_of(own), published).applied_to(verdict)
     notes = (AGE_UNPROVEN, *verdict.notes) if published is None else verdict.notes
     return replace(verdict, key_digest=own.digest().hex(), notes=notes)
 
 
-def examine(examination: Examination, key: Evidence) -> Verdict:
-    """The verdict of the suspect alone, which says nothing of the key's age."""
+def examine(examination: Examination, key: Evidence, clients: Sequence[int] = ()) -> Verdict:
+    """The verdict of the suspect alone, which says nothing of the key's age.
+
+    `clients` are those of a registry, among whom some may have joined after the key was made.
+    """
     try:
         found = examination.decisive(key)
     except CannotCheck as error:
@@ -89,8 +93,10 @@ def examine(examination: Examination, key: Evidence) -> Verdict:
         raise CannotCheck(" ".join([str(error), *shown])) from error.__cause__
     if found["p_value"] > THRESHOLD:
         examination.suspect.require_no_doubt()
-    for more in examination.supporting(key):
-        found |= more | {"remarks": (*found.get("remarks", ()), *more.get("remarks", ()))}
+    members = key.decisive_proof().report_members(examination, clients)
+    for more in (members, *examination.supporting(key)):
+        listed = {name for name, value in more.items() if isinstance(value, tuple)}
+        found |= more | {name: (*found.get(name, ()), *more[name]) for name in listed}
     verified = found["p_value"] <= THRESHOLD and not found.get("shown_by_base")
     why = doubt(found["p_value"], found["unfitted_p_value"]) if verified else None
     notes = {_RESEARCH: key.research, _ALIGNED: found["aligned"]}

@@ -52,6 +52,10 @@ class DecisiveProof(Proof[Stored], ABC):
     def count(self, examination: "Examination") -> Findings:
         """The suspect's best reading, as `best_of` gives it."""
 
+    def report_members(self, examination: "Examination", clients: Sequence[int]) -> Findings:
+        """What more can be said once a registry names the clients. It never changes a count."""
+        return {}
+
 
 class SupportingProof(Proof[Stored], ABC):
     """Evidence that is reported beside a verdict, and never decides it."""

@@ -1,6 +1,7 @@
 """The server's mark: every client's slice, in the body that all of them share."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fedseal.evidence.proofs.base import DecisiveProof, Findings, best_of, counted
@@ -35,6 +36,18 @@ class CommonMarkProof(DecisiveProof[CommonMark]):
     def count(self, examination: "Examination") -> Findings:
         readings = examination.readings(self.record.slices[0])
         return best_of([self._count(*reading, len(readings)) for reading in readings])
+
+    def report_members(self, examination: "Examination", clients: Sequence[int]) -> Findings:
+        late = [client for client in clients if client >= self.record.clients]
+        if not late:
+            return {}
+        readings = examination.readings(self.record.slices[0])
+        held = []
+        for client in late:
+            best = min(tally_bits(self.record.slice(client), w).p_value for w, _ in readings)
+            held += [client] * (corrected(best, len(clients) * len(readings)) <= THRESHOLD)
+        remark = f"Slices of late joiners held: {as_ranges(held) or 'none'}."
+        return {"contributors": tuple(held), "remarks": (remark,)}
 
     def _count(self, weights: Weights, aligned: bool, readings: int) -> Findings:
         each = [tally_bits(mark, weights) for mark in self.record.slices]
