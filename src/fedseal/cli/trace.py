@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fedseal.cli.console import AsJson, err, out, print_json
+from fedseal.cli.console import AsJson, err, out, print_json, progress
 from fedseal.cli.verify import Base, Model, Reference, SuspectArgument, Timeout
 
 
@@ -14,6 +14,18 @@ def trace(
     ],
     base: Base = None,
     model: Model = None,
+    examples: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A few inputs, to give queries their form.")
+    ] = None,
+    queries: Annotated[
+        int | None, typer.Option(metavar="N", help="The most inputs or prompts to send.")
+    ] = None,
+    answers: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Where to save answers, or go on from them.")
+    ] = None,
+    served_model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One of a language server's models.")
+    ] = None,
     registry: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The record of committed keys.")
     ] = None,
@@ -30,9 +42,21 @@ def trace(
 
     if figure and figure.suffix.lower() != ".png":
         raise FedsealError(f"The figure is a PNG image, so end {figure} in .png.")
-    found = tracing.trace(
-        suspect, keys, base, model, registry=registry, reference=reference, timeout=timeout
-    )
+    with progress() as show:
+        found = tracing.trace(
+            suspect,
+            keys,
+            base,
+            model,
+            examples,
+            queries,
+            registry=registry,
+            reference=reference,
+            timeout=timeout,
+            answers=answers,
+            served_model=served_model,
+            progress=show,
+        )
     for cause in found.unchecked:
         err.print(f"Not checked: {cause}")
     if as_json:

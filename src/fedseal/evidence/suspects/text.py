@@ -1,0 +1,135 @@
+"""Text that a suspect wrote: from a `.jsonl` file, or from a function."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedseal.errors import CannotCheck, first_line, nearest
+from fedseal.storage import read_bytes
+
+MAX_FILE_BYTES = 64 << 20
+Messages = list[dict[str, str]]
+Alternatives = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A prompt, and what the suspect wrote after it."""
+
+    prompt: str | Messages
+    text: str
+    temperature: float | None = None
+    chat: bool | None = None
+    """Whether the prompt went through a chat template. None if that is unknown."""
+    logprobs: tuple[tuple[str, Alternatives], ...] = ()
+    """Each token that was written, with the log-probabilities given at its place."""
+
+    def to_line(self) -> str:
+        content = [
+            {"token": token, "top_logprobs": alternatives} for token, alternatives in self.logprobs
+        ]
+        fields = vars(self) | {"logprobs": content or None}
+        return json.dumps({k: v for k, v in fields.items() if v is not None}) + "\n"
+
+
+Writer = Callable[[str], Completion]
+
+
+def completion_of(fields: Any) -> Completion:
+    """Raises ValueError with a clause that says what is wrong."""
+    if not isinstance(fields, Mapping):
+        raise ValueError("is no JSON object")
+    prompt, text = fields.get("prompt", fields.get("messages")), fields.get("text")
+    for name, value in (("prompt", prompt), ("text", text)):
+        if value is None:
+            others = [str(key) for key in fields if key not in ("prompt", "text", "temperature")]
+            hint = nearest(name, others).replace("Did you mean", "Is that")
+            raise ValueError(f"has no '{name}'. {hint}".rstrip(". "))
+    is_chat = isinstance(prompt, list) and prompt and all(map(_is_message, prompt))
+    if not (isinstance(prompt, str) or is_chat) or not isinstance(text, str):
+        raise ValueError("has a prompt or a text that is no string")
+    temperature = fields.get("temperature")
+    if temperature is not None and not (
+        type(temperature) in (int, float) and 0 <= temperature < 100
+    ):
+        raise ValueError("has a temperature that is no number from 0 up")
+    chat = True if is_chat else fields.get("chat")
+    if not isinstance(chat, bool | None):
+        raise ValueError("has a 'chat' that is neither true nor false")
+    try:
+        logprobs = _logprobs(fields.get("logprobs"))
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        raise ValueError("has log-probabilities in none of OpenAI's forms") from None
+    return Completion(prompt, text, temperature, chat, logprobs)
+
+
+def _is_message(message: Any) -> bool:
+    parts = ("role", "content")
+    return isinstance(message, dict) and all(isinstance(message.get(p), str) for p in parts)
+
+
+def _logprobs(given: Any) -> tuple[tuple[str, Alternatives], ...]:
+    """Chat replies have an object for each token, and plain completions parallel lists."""
+    if isinstance(given, Mapping) and given.get("tokens"):
+        absent = [None] * len(given["tokens"])
+        columns = (given.get(name) or absent for name in ("token_logprobs", "top_logprobs"))
+        given = [
+            {"token": token, "logprob": own, "top_logprobs": top}
+            for token, own, top in zip(given["tokens"], *columns, strict=True)
+        ]
+    found = []
+    for place in (given.get("content") if isinstance(given, Mapping) else given) or ():
+        top = place.get("top_logprobs") or {}
+        pairs = (
+            top.items() if isinstance(top, Mapping) else ((t["token"], t["logprob"]) for t in top)
+        )
+        known = [*pairs, (place["token"], place.get("logprob"))]
+        # Some servers write -9999 for a value that they did not compute.
+        alternatives = {
+            str(t): float(v) for t, v in known if v is not None and -1000 < v < math.inf
+        }
+        found.append((str(place["token"]), alternatives))
+    return tuple(found)
+
+
+def read_completions(path: Path) -> list[Completion]:
+    try:
+        lines = read_bytes(path, "file of text", MAX_FILE_BYTES).decode("utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        raise CannotCheck(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    completions = []
+    for number, line in enumerate(lines, 1):
+        try:
+            completions += [completion_of(json.loads(line))] if line.strip() else []
+        except (json.JSONDecodeError, RecursionError):
+            raise CannotCheck(f"Line {number} of {path} is not one whole JSON object.") from None
+        except ValueError as error:
+            raise CannotCheck(_sentence(f"Line {number} of {path} {error}")) from None
+    return completions
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith("?") else f"{text}."
+
+
+class TextFunction:
+    """Calls the user's function with one prompt. It returns a string, or a line's fields."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, prompt: str) -> Completion:
+        try:
+            reply = self._function(prompt)
+        except Exception as error:  # the user's code may raise anything
+            raise CannotCheck(f"The suspect failed on a prompt ({first_line(error)}).") from error
+        reply = reply[0] if isinstance(reply, list) and len(reply) == 1 else reply
+        fields = dict(reply) if isinstance(reply, Mapping) else {"text": reply}
+        fields.setdefault("text", fields.get("generated_text"))  # a Hugging Face pipeline's
+        try:
+            return completion_of(fields | {"prompt": prompt})
+        except ValueError as error:
+            raise CannotCheck(_sentence(f"The suspect's reply {error}")) from None

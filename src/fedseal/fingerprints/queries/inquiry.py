@@ -1,0 +1,47 @@
+"""What tracing needs from a suspect's answers, whatever their kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+
+from fedseal.fingerprints.queries.surrogate import Surrogate
+from fedseal.models.weights import Weights
+
+Progress = Callable[[str, int, int], None]
+
+
+class Inquiry(ABC):
+    """Gathers answers, and turns them into directions. It is never given a secret."""
+
+    method: str
+    unit = "queries"
+    looks: list[int]
+    """After how many units the evidence is tested. It is fixed before the first test."""
+    was_handed_over = False
+    """Whether the user supplied the answers or the prompts, and so could have picked them."""
+    saved_at: Path | None = None
+
+    @abstractmethod
+    def misfit(self, surrogate: Surrogate) -> float:
+        """How badly an unmarked model explains the first answers."""
+
+    @abstractmethod
+    def gather(self, count: int, guide: Surrogate) -> None:
+        """Go on until there are `count` units. The guide's refit chooses the queries."""
+
+    @abstractmethod
+    def direction(self, surrogate: Surrogate) -> Weights:
+        """How the answers so far say that the suspect differs from this model."""
+
+    @abstractmethod
+    def direction_towards(self, other: Surrogate, surrogate: Surrogate) -> Weights:
+        """The direction if `other` had given the answers."""
+
+    @abstractmethod
+    def finish(self) -> list[str]:
+        """Closes the record of answers, and returns notes for the user."""
+
+
+def doubling(first: int, last: int) -> list[int]:
+    """The looks. A later run with a higher cap has these among its own."""
+    return [first << n for n in range(last.bit_length()) if 1.3 * (first << n) < last] + [last]

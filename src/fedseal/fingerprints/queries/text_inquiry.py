@@ -1,0 +1,154 @@
+"""Reading a language model's text, from a file or by sending it prompts."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from fedseal.errors import CannotCheck
+from fedseal.evidence.suspects.text import Completion, Writer
+from fedseal.fingerprints.queries.architecture import Architecture
+from fedseal.fingerprints.queries.inquiry import Inquiry, Progress, doubling
+from fedseal.fingerprints.queries.likelihood import LikelihoodGradient, surprisal
+from fedseal.fingerprints.queries.saving import mark_finished, mark_unfinished
+from fedseal.fingerprints.queries.surrogate import Surrogate
+from fedseal.fingerprints.queries.tokens import LONGEST_PASSAGE, Passage, passages_of
+from fedseal.models.weights import Weights
+
+DEFAULT_PROMPTS = 500
+_FIRST_PROMPTS = 12
+_FIRST_TOKENS = 1000
+_LINES_TO_JUDGE_BY = 8
+
+
+class TextInquiry(Inquiry):
+    """Text that is given. It is tested after 1,000 tokens, and whenever they have doubled."""
+
+    method, unit, was_handed_over = "text", "tokens", True
+
+    def __init__(
+        self, completions: list[Completion], architecture: Architecture, surrogate: Surrogate
+    ) -> None:
+        self._tokenizer = architecture.tokenizer()
+        config = getattr(architecture.module, "config", None)
+        if not architecture.writes_text or getattr(config, "is_encoder_decoder", False):
+            raise CannotCheck("Text is traced to a causal language model, and --model is not one.")
+        self._longest = min(
+            getattr(config, "max_position_embeddings", None) or 1e9, LONGEST_PASSAGE
+        )
+        self._gradients: dict[Surrogate, LikelihoodGradient] = {}
+        self._seen: set[str] = set()
+        self._chat = self._is_chat(completions, architecture.variants(surrogate)[0])
+        self._passages = self._new_passages(completions)
+        self._used = 0
+        if not self._passages:
+            raise CannotCheck("The suspect wrote no text.")
+        self.looks = doubling(_FIRST_TOKENS, sum(passage.written for passage in self._passages))
+
+    def misfit(self, surrogate: Surrogate) -> float:
+        return surprisal(surrogate, self._passages[: 4 * _LINES_TO_JUDGE_BY])
+
+    def gather(self, count: int, guide: Surrogate) -> None:
+        totals = itertools.accumulate(passage.written for passage in self._passages)
+        self._used = 1 + sum(total < count for total in totals)
+
+    def direction(self, surrogate: Surrogate) -> Weights:
+        if surrogate not in self._gradients:
+            self._gradients[surrogate] = LikelihoodGradient(surrogate, self._tokenizer)
+        gradient = self._gradients[surrogate]
+        gradient.add(self._passages[gradient.passages : self._used])
+        return gradient.direction()
+
+    def direction_towards(self, other: Surrogate, surrogate: Surrogate) -> Weights:
+        gradient = LikelihoodGradient(surrogate, self._tokenizer, writer=other)
+        gradient.add(self._passages[: self._used])
+        return gradient.direction()
+
+    def finish(self) -> list[str]:
+        return []
+
+    def _cut(self, completions: Iterable[Completion], chat: bool) -> list[Passage]:
+        cut = (passages_of(c, self._tokenizer, chat, int(self._longest)) for c in completions)
+        return list(itertools.chain(*cut))
+
+    def _new_passages(self, completions: list[Completion]) -> list[Passage]:
+        """A repeated reply adds nothing, and would outweigh the others."""
+        new = {repr((c.prompt, c.text)): c for c in completions}
+        new = {key: completion for key, completion in new.items() if key not in self._seen}
+        self._seen |= new.keys()
+        return self._cut(new.values(), self._chat)
+
+    def _is_chat(self, completions: list[Completion], surrogate: Surrogate) -> bool:
+        """Where the lines do not say, the reading that makes the text more likely."""
+        unclear = [replace(c, temperature=None) for c in completions if c.chat is None and c.text]
+        if not (unclear and self._tokenizer.chat_template):
+            return False
+        readings = [self._cut(unclear[:_LINES_TO_JUDGE_BY], chat) for chat in (False, True)]
+        if not all(readings):
+            return False
+        return surprisal(surrogate, readings[1]) < surprisal(surrogate, readings[0])
+
+
+class Conversation:
+    """Prompts sent and replies received, appended to a `.jsonl` file as they come."""
+
+    def __init__(
+        self,
+        writer: Writer,
+        prompts: Iterator[str],
+        saved: list[Completion],
+        path: Path | None,
+        progress: Progress | None,
+    ) -> None:
+        self._writer, self.completions, self.path, self._progress = writer, saved, path, progress
+        self._prompts = itertools.islice(prompts, len(saved), None)
+
+    def extend(self, count: int) -> None:
+        for prompt in itertools.islice(self._prompts, max(count - len(self.completions), 0)):
+            self.completions.append(self._writer(prompt))
+            if self.path:
+                self._save(self.path, self.completions[-1])
+            if self._progress:
+                self._progress("Asking", len(self.completions), count)
+
+    def _save(self, path: Path, completion: Completion) -> None:
+        mark_unfinished(path)
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.write(completion.to_line())
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise CannotCheck(f"Cannot write {path}: {error.strerror}.") from None
+
+
+class PromptInquiry(TextInquiry):
+    """Text that is asked for. It is tested after 12 prompts, and whenever they have doubled."""
+
+    unit = "prompts"
+
+    def __init__(
+        self, conversation: Conversation, cap: int, architecture: Architecture, surrogate: Surrogate
+    ) -> None:
+        self._conversation, self.saved_at = conversation, conversation.path
+        looks = doubling(_FIRST_PROMPTS, cap)
+        conversation.extend(looks[0])
+        super().__init__(conversation.completions[: looks[0]], architecture, surrogate)
+        self.looks = looks
+
+    def gather(self, count: int, guide: Surrogate) -> None:
+        self._conversation.extend(count)
+        self._passages += self._new_passages(self._conversation.completions[:count])
+        self._used = len(self._passages)
+
+    def finish(self) -> list[str]:
+        if self.saved_at:
+            mark_finished(self.saved_at)
+        if (
+            len({completion.text for completion in self._conversation.completions})
+            == 1
+            < self.looks[-1]
+        ):
+            raise CannotCheck("The suspect gave the same reply to every prompt.")
+        return []
