@@ -23,8 +23,8 @@ _CLEAR = 12.0
 """Past this score a result is conclusive, and a colluder with an equal share has shown too."""
 _NOTABLE = 0.01
 _PICKED = (
-    "The answers or the prompts were supplied, and whoever knows the offsets could have picked them "
-    "to suit. Only the suspect's answers to fedseal's own queries are conclusive."
+    "The answers or the prompts were supplied, and whoever knows the offsets could have picked "
+    "them to suit. Only the suspect's answers to fedseal's own queries are conclusive."
 )
 
 
@@ -98,7 +98,7 @@ def score_by_queries(
     secret: bytes,
     **options: Any,
 ) -> CopyScore:
-    """The test of one copy, which an arbiter can repeat. The options are those of `QueryOptions`."""
+    """The test of one copy, which an arbiter can repeat. It takes any of `QueryOptions`."""
     if model_hash(tensor_hashes(weights)) != marking.sha256:
         raise CannotCheck("The unmarked model does not match the hash that seeded its offsets.")
     candidate = Candidate(marking, lambda: weights, {"": secret})

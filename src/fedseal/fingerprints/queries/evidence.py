@@ -76,7 +76,8 @@ def scores_at_each_look(
                 again = z_scores(_without(direction, moves), candidate)
                 found = {name: min(z, again[name]) for name, z in found.items()}
             scores += [Score(name, candidate.marking.id, z) for name, z in found.items()]
-        log.info("%d %s: the highest score is %.1f.", count, inquiry.unit, max(s.z for s in scores))
+        look = {"count": count, "unit": inquiry.unit, "z": max(score.z for score in scores)}
+        log.info("%(count)d %(unit)s: the highest score is %(z).1f.", look | {"scores": scores})
         yield count, scores
 
 

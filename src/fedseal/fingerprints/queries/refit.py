@@ -14,7 +14,8 @@ from fedseal.models.calls import Inputs
 from fedseal.models.weights import Weights
 from fedseal.randomness import generator
 
-_STEPS = 30
+_STEPS = 16
+_DECOYS = 12
 _LARGE_TABLE = 1 << 20
 _NEW_HEAD_FREEDOM = 10.0
 
@@ -25,7 +26,7 @@ class Block:
 
     inputs: Inputs
     measure: Callable[[Tensor, slice], Tensor]
-    """From the outputs for some rows to numbers that the suspect makes zero, or for labels positive."""
+    """From some rows' outputs to numbers that the suspect makes zero, or for labels positive."""
 
 
 class Refit(ABC):
@@ -82,25 +83,49 @@ class LeastSquaresRefit(Refit):
     """L-BFGS on each block of scores in turn. It follows the network's bends, at many passes."""
 
     def add(self, block: Block) -> None:
+        across_queries, across_outputs = self._whitening(block)
         leaves = [move.requires_grad_() for move in self.move.values()]
         optimiser = torch.optim.LBFGS(
-            leaves,
-            max_iter=_STEPS,
-            history_size=15,
-            line_search_fn="strong_wolfe",
-            tolerance_grad=0,
-            tolerance_change=0,
+            leaves, 1, _STEPS, tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
         )
 
-        def error() -> float:
+        def error() -> Tensor:
             optimiser.zero_grad()
-            total = 0.0
-            for rows in slices(count_of(block.inputs)):
-                outputs = self.surrogate.run(rows_of(block.inputs, rows), self.weights())
-                loss = block.measure(outputs, rows).square().sum()
-                loss.backward()
-                total += loss.item()
-            return total
+            loss = (
+                (across_queries @ self._errors(block, self.weights()) @ across_outputs)
+                .square()
+                .sum()
+            )
+            loss.backward()
+            return loss.detach()
 
         optimiser.step(error)
         self.move = {name: move.detach() for name, move in self.move.items()}
+
+    def _errors(self, block: Block, weights: Weights) -> Tensor:
+        parts = slices(count_of(block.inputs))
+        run = self.surrogate.run
+        return torch.cat([block.measure(run(rows_of(block.inputs, r), weights), r) for r in parts])
+
+    @torch.no_grad()
+    def _whitening(self, block: Block) -> tuple[Tensor, Tensor]:
+        """Random offsets show which errors go together. Undoing that saves most of the steps."""
+        weights, draw = self.weights(), generator(0, "decoys")
+
+        def with_decoy() -> Weights:
+            noise = {n: torch.randn(w.shape, generator=draw).to(w) for n, w in weights.items()}
+            return {name: w + self.scales[name] * noise[name] for name, w in weights.items()}
+
+        now = self._errors(block, weights)
+        changes = torch.stack([self._errors(block, with_decoy()) - now for _ in range(_DECOYS)], 1)
+        across_outputs = _whitener(changes.flatten(0, 1).T, 0.1)
+        return _whitener((changes @ across_outputs).flatten(1), 0.3), across_outputs
+
+
+def _whitener(samples: Tensor, damping: float) -> Tensor:
+    """The inverse square root of the rows' damped covariance."""
+    if not samples.isfinite().all():
+        raise CannotCheck("The model given answers NaN or infinity on inputs like the examples.")
+    variances, axes = torch.linalg.eigh(samples.double() @ samples.double().T)
+    relative = variances.clamp_min(0) / (damping * variances.mean() + 1e-300)
+    return ((axes * (relative + 1).rsqrt()) @ axes.T).float()

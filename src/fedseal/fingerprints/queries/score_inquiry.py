@@ -1,6 +1,6 @@
 """Asking a model that answers with numbers: scores of any kind, or labels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -21,7 +21,7 @@ from fedseal.fingerprints.queries.kalman import KalmanRefit
 from fedseal.fingerprints.queries.refit import Block, LeastSquaresRefit, Refit
 from fedseal.fingerprints.queries.surrogate import Surrogate
 from fedseal.fingerprints.queries.transcript import Transcript
-from fedseal.models.calls import Inputs
+from fedseal.models.calls import Inputs, tensors_in
 from fedseal.models.weights import Weights
 from fedseal.randomness import generator
 
@@ -31,9 +31,11 @@ _LARGE_MODEL = 1_000_000
 _DEFAULT_QUERIES = {"labels": 5000, "scores": 2000}
 _DEFAULT_IF_LARGE = 1000
 _BLOCK = 250
-_SCORES_IF_LARGE = 2
-_SAME_HEAD = 0.8
+_VALUES_IN_BLOCK = 1 << 21
+_MOST_SCORES, _SCORES_IF_LARGE = 128, 2
+_SAME_HEAD = 0.95
 """Scores that correlate less with the model's own are taken to come from a new last layer."""
+_ALIKE = 0.5
 _HEAD_QUERIES = 500
 _UNINFORMATIVE = 0.3
 
@@ -89,7 +91,7 @@ class ScoreInquiry(Inquiry):
         refit = self._refitted(surrogate)
         imitation = self._empty_refit(refit.surrogate, labels=False)
         other = other.changed({n: refit.surrogate.weights[n] for n in refit.surrogate.head})
-        for rows in slices(self._count, _BLOCK):
+        for rows in self._blocks(0):
             block = self._block(refit, rows)
             target = block.measure(_outputs(other, block.inputs), slice(None))
             measure = partial(_less, block.measure, target)
@@ -122,17 +124,22 @@ class ScoreInquiry(Inquiry):
     def _block_end(self, start: int, limit: int) -> int:
         """Labels come in small blocks at first, while each block still moves the ties much."""
         size = min(max(start // 3, _FIRST_QUERIES), _BLOCK) if self.method == "labels" else _BLOCK
+        if self.method == "scores" and not self._is_large:  # its block is in memory all at once
+            values = sum(tensor[0].numel() for tensor in tensors_in(self._examples))
+            size = min(size, max(_VALUES_IN_BLOCK // values, 8))
         return min(start + size, limit)
+
+    def _blocks(self, start: int) -> Iterator[slice]:
+        while start < self._count:
+            yield slice(start, start := self._block_end(start, self._count))
 
     def _refitted(self, surrogate: Surrogate) -> Refit:
         refit, done = self._fits.get(surrogate, (None, 0))
         if refit is None or (refit.surrogate.head and done < min(self._count, _HEAD_QUERIES)):
             refit, done = self._empty_refit(self._with_head(surrogate), self.method == "labels"), 0
-        while done < self._count:
-            rows = slice(done, self._block_end(done, self._count))
+        for rows in self._blocks(done):
             refit.add(self._block(refit, rows))
-            done = rows.stop
-        self._fits[surrogate] = refit, done
+        self._fits[surrogate] = refit, self._count
         return refit
 
     def _empty_refit(self, surrogate: Surrogate, labels: bool) -> Refit:
@@ -151,13 +158,14 @@ class ScoreInquiry(Inquiry):
         values, weights = form.values(answers)
         slope, shift = self._calibration(refit.surrogate)
         width = values.shape[1]
-        mix = torch.randn(width, _SCORES_IF_LARGE, generator=generator(0, "mix", rows.start))
+        most = _SCORES_IF_LARGE if self._is_large else _MOST_SCORES
+        mix = torch.randn(width, most, generator=generator(0, "mix", rows.start))
         mix = torch.linalg.qr(mix)[0]
 
         def measure(outputs: Tensor, at: slice) -> Tensor:
             errors = form.centred(form.ours(outputs) - values[at] / slope - shift, weights[at])
             errors = errors * weights[at].sqrt()
-            return errors @ mix if self._is_large else errors
+            return errors @ mix if width > most else errors
 
         return Block(inputs, measure)
 
@@ -165,18 +173,20 @@ class ScoreInquiry(Inquiry):
         """A server may scale and shift its scores, as a temperature or a change of units does."""
         outputs = _outputs(surrogate, self._probe)
         correlation, slope = self._form.agreement(self._first, outputs)
-        slope = slope if correlation > _SAME_HEAD and not 0.8 < slope < 1.25 else 1.0
+        slope = slope if correlation > _ALIKE and not 0.8 < slope < 1.25 else 1.0
         values, weights = self._form.values(self._first)
         errors = self._form.centred(self._form.ours(outputs) - values / slope, weights)
         return slope, column_means(errors, weights) * (weights > 0).all(0)
 
     def _with_head(self, surrogate: Surrogate) -> Surrogate:
-        if self.method == "labels" or self.misfit(surrogate) < 1 - _SAME_HEAD:
+        correlation = 1 if self.method == "labels" else 1 - self.misfit(surrogate)
+        if correlation > _SAME_HEAD:
             return surrogate
-        self._notes.append(
-            "The scores are unlike the unmarked model's. The suspect has a new last layer, is "
-            "another model, or prepares its inputs in another way than the model given."
-        )
+        if correlation < _ALIKE:
+            self._notes.append(
+                "The scores are unlike the unmarked model's. The suspect has a new last layer, is "
+                "another model, or prepares its inputs in another way than the model given."
+            )
         inputs, answers = self._transcript.rows(slice(self._count))
         fitted = with_fitted_head(surrogate, inputs, *self._form.values(answers))
         ours = self._form.ours(_outputs(fitted, self._probe))
