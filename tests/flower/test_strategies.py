@@ -1,13 +1,12 @@
 """The strategies against nodes in this process, which can be made to fail in any way."""
 
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
+from flower_nodes import Grid, as_in_a_flower_run, stock_app  # noqa: F401
 from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord
 from flwr.serverapp.strategy import FedAvg
-from flwr.supercore.task_identity import TaskIdentity
 from robwe.robwe_app import build
 from safetensors.torch import load_file
 from sanitizer import sanitizer_app
@@ -16,44 +15,17 @@ from support import assert_close, run, sample, shares
 import fedseal
 from fedseal import FedsealError
 from fedseal.experiment.directory import RunDirectory
-from fedseal.flower import RobWEStrategy, SanitizerStrategy, Site, robwe_client_app, roster
+from fedseal.flower import (
+    RobWEStrategy,
+    SanitizerStrategy,
+    Site,
+    add_key_delivery,
+    robwe_client_app,
+)
 
 DATA = shares([40, 25, 33])
 EXAMPLE = sample()[0][:2]
 APP = robwe_client_app(lambda c: Site(build(), DATA["datasets"][c.node_config["partition-id"]]))
-
-
-@pytest.fixture(autouse=True)
-def _as_in_a_flower_run(monkeypatch):
-    monkeypatch.setattr(roster, "PAUSE", 0.01)
-    for name in ("_run_id", "_node_id", "_task_id"):
-        monkeypatch.setattr(TaskIdentity, name, 1)
-
-
-class Grid:
-    """`fault` may change or drop the reply of node 0 to its first training message."""
-
-    def __init__(self, app, folder, fault=None, nodes=3):
-        self.app, self.fault = app, fault
-        self.contexts = {
-            100 + n: SimpleNamespace(
-                node_id=100 + n, node_config={"partition-id": n, "fedseal-dir": folder / str(n)}
-            )
-            for n in range(nodes)
-        }
-
-    def get_node_ids(self):
-        return list(self.contexts)
-
-    def send_and_receive(self, messages, timeout):
-        replies = []
-        for message in messages:
-            node = message.metadata.dst_node_id
-            reply = self.app(message, self.contexts[node])
-            if self.fault and node == 100 and message.metadata.message_type == "train":
-                reply, self.fault = self.fault(message, reply), None
-            replies.append(reply)
-        return [reply for reply in replies if reply]
 
 
 def with_record(name, record):
@@ -110,19 +82,17 @@ def sanitizing(folder, **options):
 )
 def test_a_bad_reply_costs_sanitizer_that_upload_alone(tmp_path, fault):
     strategy = sanitizing(tmp_path, relearning_steps=1)
-    strategy.start(Grid(sanitizer_app.client, tmp_path, fault), num_rounds=1)
+    app = add_key_delivery(stock_app(sanitizer_app.build, DATA["datasets"]))
+    strategy.start(Grid(app, tmp_path, fault), num_rounds=1)
     searches = RunDirectory(tmp_path / "server").checkpoint()["server"]["searches"]
     assert [client for client, _ in searches] == [1, 2]
     assert [file.name for file in tmp_path.glob("0/keys/*")] == ["client-0.key"]
 
 
+@pytest.mark.slow
 def test_sanitizer_with_clients_that_know_nothing_of_it(tmp_path):
-    def stock(message, context):
-        if message.metadata.message_type == "train":
-            return sanitizer_app.train(message, context)
-        return Message(Error(0), reply_to=message)
-
-    result = sanitizing(tmp_path).start(Grid(stock, tmp_path), num_rounds=1)
+    grid = Grid(stock_app(sanitizer_app.build, DATA["datasets"]), tmp_path)
+    result = sanitizing(tmp_path, relearning_steps=200).start(grid, num_rounds=1)
     model = sanitizer_app.build()
     keys = list(tmp_path.glob("server/keys/*"))
     assert len(keys) == 4 and not any(fedseal.verify(model, key) for key in keys)

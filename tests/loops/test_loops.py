@@ -1,10 +1,12 @@
 """The API for people who keep their own loop."""
 
 import copy
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
-from support import assert_close, sample, shares
+from support import assert_close, sample, shares, stored_bytes
 from torch import nn
 
 import fedseal
@@ -104,3 +106,121 @@ def test_sanitizer_passes_good_uploads_on_and_leaves_bad_ones_out(tmp_path):
     normalised = shares([50], lambda images: images - 0.5)["datasets"][0]
     with pytest.raises(FedsealError, match=r"in \[0, 1\]"):
         fedseal.Sanitizer(model, normalised, clients=3, folder=tmp_path)
+
+
+def own_epoch(model):
+    optimiser = torch.optim.SGD(model.parameters(), 0.05)
+    for images, labels in zip(*(values[:200].split(20) for values in sample())):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(images), labels).backward()
+        optimiser.step()
+
+
+@pytest.mark.parametrize(("servers", "clients"), [("default", "paper"), ("paper", "default")])
+def test_a_client_follows_the_servers_preset_even_in_a_loop_without_the_penalty(
+    tmp_path, servers, clients, caplog
+):
+    model = build()
+    server = fedseal.RobWEServer(build(), EXAMPLE, clients=1, folder=tmp_path, preset=servers)
+    client = fedseal.RobWEClient(
+        model, EXAMPLE, invitation=server.invite(0), folder=tmp_path, preset=clients, bits=60
+    )
+    server.register([client.commitment])
+    for _ in client.epochs(server.broadcast()):
+        own_epoch(model)
+    server.receive(client.upload())
+    (receipt,) = server.close_round()
+    assert receipt.accepted and receipt.match_rate > 0.9
+    verdict = fedseal.verify(model, client.key_file)
+    assert verdict and verdict.trials == 60
+    assert ("follows the server's embedding" in caplog.text) == (clients == "paper")
+
+
+def test_the_penalty_counts_once_whoever_adds_it(tmp_path):
+    gradients = []
+    for adds_it in (True, False):
+        model = build()
+        server, client = enrolled(tmp_path, model, preset="paper")
+        epochs = client.epochs(server.broadcast())
+        next(epochs)
+        (model(EXAMPLE).sum() + (client.penalty() if adds_it else 0)).backward()
+        gradients.append({"head": model[4].weight.grad})
+    assert_close(*gradients, 1e-6)
+
+
+def test_a_key_that_will_not_verify_is_named_at_the_end(tmp_path, caplog):
+    server, client = enrolled(tmp_path, build(), preset="paper")
+    assert len(list(client.epochs(server.broadcast(last=True)))) == 10  # and no step in them
+    assert "does not verify with its key" in caplog.text
+
+
+def test_a_restart_without_resume_loses_nothing(tmp_path):
+    data = shares([50])["datasets"][0]
+    server, client = enrolled(tmp_path / "robwe", build())
+    client.train(server.broadcast(), data)
+    server.receive(client.upload())
+    server.close_round()
+    options = {"clients": 1, "folder": tmp_path / "sanitizer", "recovery_steps": 1}
+    fedseal.Sanitizer(build(), data, **options).inspect(build().state_dict(), [])
+    before = stored_bytes(tmp_path)
+    with pytest.raises(FedsealError, match="resume=True"):
+        enrolled(tmp_path / "robwe", build())
+    with pytest.raises(FedsealError, match="resume=True"):
+        fedseal.Sanitizer(build(), data, **options)
+    assert stored_bytes(tmp_path) == before
+
+
+def test_numpy_numbers_serve_as_ids_and_counts(tmp_path):
+    data, zero = shares([50])["datasets"][0], np.int64(0)
+    server = fedseal.RobWEServer(build(), EXAMPLE, clients=np.int64(1), folder=tmp_path)
+    client = fedseal.RobWEClient(build(), EXAMPLE, invitation=server.invite(zero), folder=tmp_path)
+    server.register([client.commitment])
+    client.train(server.broadcast(), data)
+    server.receive(replace(client.upload(), client=zero, round=zero, samples=np.int32(7)))
+    assert server.close_round()[0].accepted
+    sanitizer = fedseal.Sanitizer(build(), data, clients=1, folder=tmp_path / "b", recovery_steps=1)
+    sent = build().state_dict()
+    assert list(sanitizer.inspect(sent, {zero: sent | {"1.bias": sent["1.bias"] + 0.1}})) == [0]
+
+
+@pytest.mark.parametrize(("weighting", "share"), [(None, 0.5), ("samples", 0.1)])
+def test_the_mean_is_plain_unless_sample_counts_are_asked_for(tmp_path, weighting, share):
+    server = fedseal.RobWEServer(
+        build(), EXAMPLE, clients=2, folder=tmp_path, aggregation={"weighting": weighting}
+    )
+    clients = [
+        fedseal.RobWEClient(build(), EXAMPLE, invitation=server.invite(n), folder=tmp_path)
+        for n in range(2)
+    ]
+    server.register(client.commitment for client in clients)
+    for client, data in zip(clients, shares([10, 90])["datasets"]):
+        client.train(server.broadcast(), data)
+        server.receive(client.upload())
+    server.close_round()
+    small, large = (client.upload().weights["2.bias"] for client in clients)
+    torch.testing.assert_close(server.broadcast().weights["2.bias"], large.lerp(small, share))
+    assert clients[1].upload().samples == (90 if weighting else 1)
+
+
+def test_fingerprints_go_with_robwe_by_keyword_and_by_hand(tmp_path):
+    keeper, data = fedseal.Fingerprinter(tmp_path / "keeper"), shares([50])["datasets"][0]
+    for name, options in (("keyword", {"fingerprints": keeper}), ("hand", {})):
+        model, folder = build(), tmp_path / name
+        server = fedseal.RobWEServer(
+            build(), EXAMPLE, clients=1, folder=folder, names=[name], **options
+        )
+        client = fedseal.RobWEClient(model, EXAMPLE, invitation=server.invite(0), folder=folder)
+        server.register([client.commitment])
+        if options:
+            with pytest.raises(FedsealError, match="to=N"):
+                server.broadcast()
+            client.train(server.broadcast(to=0), data)
+            upload = client.upload()
+        else:
+            sent = server.broadcast()
+            client.train(replace(sent, weights=keeper.issue(sent.weights, to=name)), data)
+            restored = keeper.restore(client.upload().weights, sender=name, sent=sent.weights)
+            upload = replace(client.upload(), weights=restored)
+        server.receive(upload)
+        assert server.close_round()[0].accepted and fedseal.verify(model, client.key_file)
+        assert list(fedseal.trace(model, keeper.folder).recipients) == [name]
