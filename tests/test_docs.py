@@ -65,7 +65,7 @@ def test_every_setting_preset_and_public_name_is_in_the_manual():
     settings = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
     names = [name.rpartition(".")[2] for name in experiment_type().names()]
     assert [n for n in (*names, *PRESETS) if not re.search(rf"[`\[]{n}[`\]]", settings)] == []
-    guide = (ROOT / "docs/own-model.md").read_text(encoding="utf-8")
+    guide = (ROOT / "docs/loops.md").read_text(encoding="utf-8")
     assert all(f"`{name}`" in guide and getattr(fedseal, name) for name in fedseal.__all__)
 
 

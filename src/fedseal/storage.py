@@ -141,7 +141,7 @@ def _checksum(outline: str, tensors: Mapping[str, Tensor]) -> int:
     value = zlib.crc32(outline.encode())
     for name in sorted(tensors):
         flat = tensors[name].detach().cpu().contiguous().view(-1)
-        value = zlib.crc32(flat.view(torch.uint8).numpy(), value) if len(flat) else value
+        value = zlib.crc32(flat.view(torch.uint8).numpy().data, value) if len(flat) else value
     return value
 
 

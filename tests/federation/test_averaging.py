@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_close, run, sample, shares
+from support import run, sample, shares
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -14,12 +14,14 @@ from fedseal.storage import pack, unpack
 
 
 def server_with(weights, **aggregation):
-    return ServerHalf(weights, RoundRules(5, {"w"}, Screening(), Aggregation(**aggregation)))
+    weights = weights | {"unlike any earlier upload": torch.zeros(1)}
+    return ServerHalf(weights, RoundRules({"w"}, Screening(), Aggregation(**aggregation)))
 
 
 def close(server, *changes, samples=(1, 3, 1, 1)):
     for client, change in enumerate(changes):
         weights = {name: tensor + change.get(name, 0) for name, tensor in server.weights.items()}
+        weights["unlike any earlier upload"] += 0.1 * (server.round + 1)
         server.receive(Upload(client, server.round, weights, samples[client]))
     return server.close_round()
 
@@ -54,7 +56,7 @@ def test_two_rounds_with_a_restart_between(aggregation, expected):
 def test_only_outlying_statistics_are_replaced(variances, mean):
     server = server_with({"w": torch.zeros(1), "bn.running_var": torch.zeros(1)})
     receipts = close(server, *({"w": at, "bn.running_var": v} for at, v in enumerate(variances)))
-    assert_close(server.weights, {"w": torch.ones(1), "bn.running_var": torch.tensor([mean * 1.0])})
+    assert [server.weights[n].item() for n in ("w", "bn.running_var")] == pytest.approx([1, mean])
     assert ["BatchNorm" in r.reason for r in receipts] == [False, False, variances[2] > 8]
 
 

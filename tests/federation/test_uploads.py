@@ -17,7 +17,7 @@ class Round:
     def __init__(self, scheme="fedavg", **screening):
         changes = {"scheme.name": scheme, "screening": screening, "sanitizer.recovery_steps": 1}
         parties = parties_of(changes)
-        self.server, self.sent = parties.server.half, parties.server.broadcast()
+        self.server, self.sent = parties.server, parties.server.broadcast()
         trainer = Trainer(parties.setup.model, parties.setup.recipe)
         self.uploads = [
             client.upload(0, trainer.train(Job(client.plan(self.sent), data)), len(data))
@@ -27,7 +27,7 @@ class Round:
     def close(self, uploads):
         for upload in uploads:
             self.server.receive(upload)
-        return self.server.close_round()
+        return self.server.close_round(save=False)
 
 
 def changed(change, name=NAME):
@@ -45,7 +45,7 @@ HOSTILE = {
     "negative variance": (changed(spoilt(-1), "bn1.running_var"), "negative variance"),
     "huge": (changed(lambda t: t * 1e6), "too large"),
     "shape": (changed(lambda t: t[1:]), "wrong shape"),
-    "type": (changed(torch.Tensor.double), "wrong type"),
+    "type": (changed(torch.Tensor.long), "wrong type"),
     "no tensor": (changed(torch.Tensor.tolist), "lacks"),
     "missing name": (lambda u: replace(u, weights={NAME: u.weights[NAME]}), "lacks"),
     "extra name": (lambda u: replace(u, weights=u.weights | {"x": torch.ones(1)}), "not sent"),
@@ -75,7 +75,7 @@ def test_a_tampered_upload_leaves_no_trace():
     first, *honest = attacked.uploads
     attacked.close([changed(torch.neg, "fc2.weight")(first), *honest])
     clean.close(honest)
-    assert attacked.server.flagged == {0}
+    assert attacked.server.half.flagged == {0}
     assert_close(attacked.server.weights, clean.server.weights, 0)
 
 

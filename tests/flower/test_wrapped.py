@@ -95,8 +95,9 @@ def test_under_sanitizer_a_strategy_trains_as_it_does_alone(tmp_path, case):
         for result in (wrapped, alone)
     )
     assert list(ours) == list(theirs) and len(list(tmp_path.glob("[012]/keys/*"))) == 3
-    assert_close(ours, theirs, 0.02 if case == "bf16" else 1e-4)
-    assert not torch.allclose(ours["1.weight"], build()[1].weight.float(), atol=1e-4)
+    # The server rounds to the model's own types, which Flower alone does not.
+    assert_close(ours, theirs, {"bf16": 0.02, "DP with BatchNorm": 5e-3}.get(case, 1e-4))
+    assert not torch.allclose(ours["1.weight"], build()[1].weight.float(), atol=1e-3)
 
 
 def site_of(context):

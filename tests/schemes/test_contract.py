@@ -80,7 +80,7 @@ def settings_of(name, rounds):
     return {
         "toy": {"bits": 50},
         "fedipr": {"bits": 40},
-        "sanitizer": {"recovery_steps": 1, "relearning_steps": 1 if rounds == 1 else 150},
+        "sanitizer": {"recovery_steps": 1, "relearning_steps": 1 if rounds == 1 else 400},
     }.get(name, {})
 
 

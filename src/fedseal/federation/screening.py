@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from statistics import median_low
 
 import torch
@@ -81,9 +81,7 @@ class Screen:
         self._this_round.add(upload.client)
         return update
 
-    def envelope_fault(self, upload: Upload, round: int, clients: int) -> str | None:
-        if not isinstance(upload.client, Integral) or not 0 <= upload.client < clients:
-            return "comes from an unknown client"
+    def envelope_fault(self, upload: Upload, round: int) -> str | None:
         if upload.client in self._this_round:
             return "is the client's second in this round"
         if upload.round != round:

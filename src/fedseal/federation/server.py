@@ -28,7 +28,6 @@ def log_refusal(round: int, client: object, reason: str) -> None:
 class RoundRules:
     """How a server screens and averages, whatever its scheme."""
 
-    clients: int
     trained: Collection[str]
     screening: Screening
     aggregation: Aggregation
@@ -49,7 +48,7 @@ class ServerHalf:
     """The shared model, and the steps of a round: receive each upload, settle, and close."""
 
     def __init__(self, weights: Weights, rules: RoundRules) -> None:
-        self.weights, self.round, self.clients = weights, 0, rules.clients
+        self.weights, self.round = weights, 0
         self.flagged: set[int] = set()
         self._screen = Screen(rules.screening)
         self._by_samples = rules.aggregation.weighting == "samples"
@@ -73,7 +72,7 @@ class ServerHalf:
 
     def receive(self, upload: Upload, restore: Callable[[Weights], Weights] | None = None) -> None:
         """`restore` takes a fingerprint off the upload."""
-        if fault := self._screen.envelope_fault(upload, self.round, self.clients):
+        if fault := self._screen.envelope_fault(upload, self.round):
             return self.reject(Receipt(upload.client, False, fault))
         sent = self.model_for(upload.client)
         update, as_received = self._screen.admit(upload, sent), upload.weights

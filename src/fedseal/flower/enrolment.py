@@ -75,9 +75,7 @@ class Enrolment:
         self.present(grid)
         kind = messages.KEY if server.scheme.issues_keys else messages.FINISH
         done = self._roster.reach(grid, self._roster.identified(), kind, self._parcel, self.timeout)
-        missing = [
-            c for c in range(server.half.clients) if c not in done and not server.has_left(c)
-        ]
+        missing = [c for c in range(server.clients) if c not in done and not server.has_left(c)]
         if missing and server.scheme.issues_keys:
             keys = server.key_file(None).parent
             log.warning("The keys of clients %s were not sent. They are in %s.", missing, keys)

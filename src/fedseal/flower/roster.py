@@ -137,14 +137,14 @@ class Roster:
         self._greeted.add(node)
         self._failures.pop(node, None)
         if identity not in self._members:
-            unused = set(range(self._server.half.clients)) - set(self._members.values())
+            unused = set(range(self._server.clients)) - set(self._members.values())
             free = [*sorted(unused), *sorted(self._reopened)]
             if not free:
                 log.warning(
                     "Node %d is none of the %d clients, and is left out. To admit it, resume with "
                     "more clients; if it has lost its folder, with replace=[ITS NUMBER].",
                     node,
-                    self._server.half.clients,
+                    self._server.clients,
                 )
                 return
             client = wish if isinstance(wish, int) and wish in free else free[0]

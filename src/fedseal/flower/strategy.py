@@ -48,11 +48,11 @@ class SchemeStrategy(StrategyWrapper):
     ) -> None:
         if not 0 < fraction <= 1:
             raise FedsealError(f"fraction must be above 0 and at most 1, not {fraction}.")
-        if founders is not None and not 1 <= founders <= server.half.clients:
+        if founders is not None and not 1 <= founders <= server.clients:
             raise FedsealError(f"founders must be from 1 to clients, not {founders}.")
         super().__init__(strategy or FedAvg(fraction_evaluate=0))
         self._server, self._wraps, self._patience = server, strategy is not None, patience
-        self._fraction, self._seed, self._founders = fraction, seed, founders or server.half.clients
+        self._fraction, self._seed, self._founders = fraction, seed, founders or server.clients
         self._is_stock = server.scheme.issues_keys
         for client in remove:
             server.remove(client)
@@ -129,7 +129,7 @@ class SchemeStrategy(StrategyWrapper):
         else:
             self._enrolment.wait_for_one(grid)
             present, server = self._enrolment.present(grid), self._server
-            sampled = sample_clients(server.half.clients, self._fraction, self._seed, server.round)
+            sampled = sample_clients(server.clients, self._fraction, self._seed, server.round)
             record = RecordDict({"arrays": arrays, "config": config})
             orders = [Message(record, present[c], "train") for c in sampled if c in present]
         addressed = self._addressed(orders, present)
@@ -228,9 +228,7 @@ class SchemeStrategy(StrategyWrapper):
 
     def summary(self) -> None:
         server = self._server
-        logging.getLogger("flwr").info(
-            "%s with %d clients", server.scheme.name, server.half.clients
-        )
+        logging.getLogger("flwr").info("%s with %d clients", server.scheme.name, server.clients)
         if self._wraps:
             super().summary()
 

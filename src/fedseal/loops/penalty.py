@@ -25,7 +25,8 @@ def added_to_gradients(
             return torch.autograd.grad(value, list(leaves.values()), allow_unused=True)
 
     def with_penalty(name: str, gradient: Tensor) -> Tensor:
-        return gradients([name])[0] + gradient if is_wanted() else gradient
+        own = gradients([name])[0] if is_wanted() else None
+        return gradient if own is None else own + gradient
 
     trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
     marked = [name for name, found in zip(trained, gradients(trained)) if found is not None]

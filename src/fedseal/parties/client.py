@@ -9,7 +9,7 @@ from fedseal.evidence.registry import Commitment
 from fedseal.federation.records import Broadcast, Plan, Upload
 from fedseal.models.weights import Weights
 from fedseal.parties.members import Acceptance
-from fedseal.parties.server import store_key
+from fedseal.parties.registrar import store_key
 from fedseal.schemes.base import ClientInputs, Scheme
 
 

@@ -48,6 +48,12 @@ class Members:
                 "settings. Restore any missing key files, or start in a new folder."
             )
 
+    @property
+    def places(self) -> int:
+        """One more than the highest number in the registry."""
+        parties = self.registry.members.current if self.registry else ()
+        return max((1 + client for client in parties if client is not None), default=0)
+
     def key_digest(self, client: int) -> str | None:
         """Of the key with which a client takes part now."""
         if not self.registry or self.has_left(client):

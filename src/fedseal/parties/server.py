@@ -1,4 +1,4 @@
-"""The server of any scheme: its keys, its members, its rounds and its checkpoint."""
+"""The server of any scheme: its rounds and its checkpoint."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,30 +10,22 @@ from typing import Any
 from torch import Tensor
 
 from fedseal.errors import FedsealError
-from fedseal.evidence.entries import StartingModel
-from fedseal.evidence.keys import Key, key_name, load_key
-from fedseal.evidence.registry import Commitment
 from fedseal.federation.records import Broadcast, Receipt, Upload
 from fedseal.federation.server import Progress
 from fedseal.fingerprints.issuing import Fingerprinter
 from fedseal.models.weights import Weights, aliases_of, require_form
 from fedseal.parties.checkpoint import (
     CHECKPOINT_FILE,
-    REGISTRY_FILE,
     State,
     read_checkpoint,
     write_checkpoint,
 )
-from fedseal.parties.frozen import FrozenTensors
-from fedseal.parties.members import Acceptance, Members, Names
+from fedseal.parties.members import Acceptance, Names
+from fedseal.parties.registrar import Registrar
 from fedseal.schemes.base import Scheme, ServerInputs
-from fedseal.schemes.invitation import Invitation
-from fedseal.settings import MAX_CLIENTS
-
-NO_FEDERATION = bytes(32)
 
 
-class Server:
+class Server(Registrar):
     """Runs a scheme's server half, and keeps in `folder` all that it needs to go on after a kill.
 
     Making one refuses whatever can be refused, and writes nothing. Then call `open`.
@@ -50,51 +42,25 @@ class Server:
     ) -> None:
         weighting = inputs.aggregation.weighting or scheme.weighting
         aggregation = inputs.aggregation.model_copy(update={"weighting": weighting})
-        self.scheme, self.folder, self._resume = scheme, folder, resume
-        self.inputs = inputs = replace(inputs, aggregation=aggregation)
-        self.aliases = aliases_of(inputs.model)
-        file = self.key_file(None)
-        self.key = scheme.server_key(inputs, load_key(file) if resume and file.exists() else None)
-        self.members = Members(self.key, folder / REGISTRY_FILE, names or {}) if self.key else None
-        self.issued: list[Key] = []
-        self._issue_keys(max(inputs.clients, self._registered_places()))
+        inputs = replace(inputs, aggregation=aggregation)
+        super().__init__(scheme, inputs, folder, resume, names or {})
+        self._resume, self.aliases = resume, aliases_of(inputs.model)
         self.half = scheme.server_half(inputs, self.key, self.issued)
-        self.half.clients = max(inputs.clients, self._registered_places())
-        self.frozen = FrozenTensors(inputs.model, inputs.layout, folder)
-        if resume and not self.frozen.take_stored() and self.frozen.weights:
+        if resume and self.frozen.weights and not self.frozen.take_stored():
             # The first release kept them in every checkpoint.
-            self.frozen.take_from(
-                (read_checkpoint(folder) or {}).get("server", {}).get("weights", {})
-            )
+            state = read_checkpoint(folder) or {"server": {}}
+            self.frozen.take_from(state["server"].get("weights", {}))
         self.fingerprints: Fingerprinter | None = None
-        self._lacking_frozen: set[int] = set()
         self._given_copies: set[int] = set()
-        self._is_registered = False
 
     @property
     def round(self) -> int:
-        """How many rounds have been closed."""
         return self.half.round
 
     @property
     def weights(self) -> Weights:
         """The shared model, without frozen tensors, heads or any client's fingerprint."""
         return self.half.weights
-
-    @property
-    def federation(self) -> bytes:
-        return self.key.federation if self.key else NO_FEDERATION
-
-    @property
-    def digest(self) -> str | None:
-        """The registry's, as it stands."""
-        return self.members.registry.digest if self.members and self.members.registry else None
-
-    def key_file(self, client: int | None) -> Path:
-        return self.folder / "keys" / key_name(client)
-
-    def has_left(self, client: int) -> bool:
-        return self.members is not None and self.members.has_left(client)
 
     def open(self) -> State:
         """Store the keys, and go on from the checkpoint. Returns what was saved beside it."""
@@ -106,11 +72,8 @@ class Server:
             )
         if state:
             self._load(state)
-        if self.key:
-            self.key.save(self.key_file(None))
+        self._store_keys()
         self.frozen.store(replace=not self._resume)
-        if self.scheme.issues_keys:
-            self._register_issued_keys()
         return state or {}
 
     def _load(self, state: State) -> None:
@@ -122,7 +85,7 @@ class Server:
                 "run's own checkpoint and keys, or start in a new folder."
             )
         self.half.load_state(state["server"])
-        self._lacking_frozen = set(state.get("lacking_frozen", range(self.half.clients)))
+        self._lacking_frozen = set(state.get("lacking_frozen", range(self.clients)))
         self._is_registered = True
 
     def save(self, **beside: Any) -> None:
@@ -140,57 +103,9 @@ class Server:
         if self.members:
             self.members.add_keeper(keeper.public_key, self.round)
 
-    def recipient(self, client: int) -> str:
-        """The name under which a client's copies are on record."""
-        return (self.members and self.members.name_of(client)) or f"client-{client}"
-
-    def add_client(self, name: str | None = None) -> int:
-        """Make a place for one more client, and return its number."""
-        client = self.half.clients
-        if client >= MAX_CLIENTS:
-            raise FedsealError(f"The federation has reached the limit of {MAX_CLIENTS} clients.")
-        if self.members:
-            self.members.expect(client, name, replaces_key=False)
-        self.half.clients += 1
-        if self.scheme.issues_keys:
-            self._issue_keys(self.half.clients)
-            self._register_issued_keys()
-        return client
-
-    def remove(self, client: int) -> None:
-        assert self.members
-        self.members.remove(self._number(client), self.round)
-
-    def invite(self, client: int, replace: bool = False) -> Invitation:
-        client, inputs = self._number(client), self.inputs
-        if self.members:
-            self.members.expect(client, None, replace)
-        return Invitation(
-            federation=self.federation,
-            client=client,
-            slice=self.scheme.slice_for(self.key, client) if self.key else None,
-            scheme=self.scheme.name,
-            settings=inputs.settings.model_dump(mode="json", exclude_none=True),
-            head=inputs.layout.head_modules,
-            frozen_digest=self.frozen.digest,
-            wants_samples=inputs.aggregation.weighting == "samples",
-            key_digest=self.members.key_digest(client) if self.members else None,
-            replaces_key=replace,
-        )
-
     def register(self, acceptances: Iterable[Acceptance]) -> str | None:
-        """Put the clients' commitments in the registry, and return the digest to publish."""
-        given = list(acceptances)
-        clients = [self._number(acceptance.client) for acceptance in given]
-        if len(set(clients)) < len(clients):
-            raise FedsealError("A client's commitment is repeated. Each client must commit once.")
-        if self.members and not self.scheme.issues_keys:
-            commitments = [a.commitment for a in given if a.commitment]
-            self.members.register(commitments, self.round, self._starting_model)
-        self._lacking_frozen -= set(clients)
-        self._lacking_frozen |= {a.client for a in given if a.needs_frozen}
-        self._is_registered = True
-        if self.fingerprints:
+        super().register(acceptances)
+        if self.fingerprints:  # it may have come before there was a registry
             self.use_fingerprints(self.fingerprints)
         return self.digest
 
@@ -219,18 +134,18 @@ class Server:
         return self.fingerprints.issue(weights, self.recipient(client), self.round + 1)
 
     def receive(self, upload: Upload) -> None:
-        restore = None
-        if isinstance(upload.client, Integral) and 0 <= upload.client < self.half.clients:
-            upload = replace(upload, client=int(upload.client), weights=self.as_own(upload.weights))
-            fault = self.members.fault_of(upload) if self.members else None
-            if self.fingerprints and upload.client not in self._given_copies:
-                fault = fault or "follows no copy that was sent in this round"
-            elif self.fingerprints:
-                sender, sent = self.recipient(upload.client), self.half.model_for(upload.client)
-                restore = partial(self.fingerprints.restore, sender=sender, sent=sent)
-            if fault:
-                return self.half.reject(Receipt(upload.client, False, fault))
-            self._lacking_frozen.discard(upload.client)
+        if not isinstance(upload.client, Integral) or not 0 <= upload.client < self.clients:
+            return self.half.reject(Receipt(upload.client, False, "comes from an unknown client"))
+        client, restore = int(upload.client), None
+        upload = replace(upload, client=client, weights=self.as_own(upload.weights))
+        if self.members and (fault := self.members.fault_of(upload)):
+            return self.half.reject(Receipt(client, False, fault))
+        if self.fingerprints:
+            if client not in self._given_copies:
+                return self.half.reject(Receipt(client, False, "follows no copy of this round"))
+            sender, sent = self.recipient(client), self.half.model_for(client)
+            restore = partial(self.fingerprints.restore, sender=sender, sent=sent)
+        self._lacking_frozen.discard(client)
         return self.half.receive(upload, restore)
 
     def start_from(self, weights: Mapping[str, Tensor], subject: str) -> None:
@@ -274,45 +189,6 @@ class Server:
             self.fingerprints.remember(self.weights)
         for key in self.issued:
             key.save(self.key_file(key.client))
-
-    def _number(self, client: int) -> int:
-        if not isinstance(client, Integral) or not 0 <= client < self.half.clients:
-            raise FedsealError(
-                f"Clients are numbered 0 to {self.half.clients - 1}, not {client}. "
-                "add_client() makes a place for one more."
-            )
-        return int(client)
-
-    def _registered_places(self) -> int:
-        registry = self.members.registry if self.members else None
-        numbers = [c for c in registry.members.current if c is not None] if registry else []
-        return 1 + max(numbers, default=-1)
-
-    def _issue_keys(self, clients: int) -> None:
-        if self.scheme.issues_keys:
-            assert self.key
-            new = range(len(self.issued), clients)
-            self.issued += [self.scheme.issued_key(self.inputs, self.key, c) for c in new]
-
-    def _register_issued_keys(self) -> None:
-        """Keys first: a registry must never commit to a key that is lost."""
-        assert self.members
-        keys = [key for key in self.issued if key.client is None or not self.has_left(key.client)]
-        commitments = list(map(Commitment.to, keys))
-        self.members.require_registrable(commitments)
-        for key in keys:
-            store_key(key, self.key_file(key.client))
-        self.members.register(commitments, self.round, self._starting_model)
-        self._is_registered = True
-
-    def _starting_model(self) -> StartingModel:
-        return StartingModel.of(self.inputs.model.state_dict())
-
-
-def store_key(key: Key, file: Path) -> None:
-    """One that is there already may have been completed since, and stays."""
-    if not file.exists() or load_key(file).digest() != key.digest():
-        key.save(file)
 
 
 def _in_type_of(tensor: Any, own: Tensor | None) -> Any:

@@ -45,7 +45,7 @@ class ServerInputs(Generic[Own]):
         return weights_of(self.model, self.layout.body)
 
     def rules(self) -> RoundRules:
-        return RoundRules(self.clients, set(self.layout.trained), self.screening, self.aggregation)
+        return RoundRules(set(self.layout.trained), self.screening, self.aggregation)
 
 
 @dataclass(frozen=True)
