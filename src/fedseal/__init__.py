@@ -1,4 +1,4 @@
-"""Prove who owns, and who helped train, a model made by federated learning.
+"""Prove who owns, who helped train and who leaked a model made by federated learning.
 
 These names and those of `fedseal.flower` are the public API. Every other module is internal.
 """

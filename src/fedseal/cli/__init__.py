@@ -2,7 +2,6 @@
 
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
@@ -10,7 +9,7 @@ from fedseal.cli.console import Commands, guarded
 
 app = typer.Typer(
     cls=Commands,
-    help="Prove who owns, and who helped train, a model made by federated learning.",
+    help="Prove who owns, who helped train and who leaked a model made by federated learning.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -19,8 +18,7 @@ app = typer.Typer(
 # Each is the function of that name, in the module of that name.
 COMMANDS = "demo run export issue verify trace claim judge stamp attack report reproduce"
 for name in COMMANDS.split():
-    if find_spec(f"fedseal.cli.{name}"):
-        app.command()(guarded(getattr(import_module(f"fedseal.cli.{name}"), name)))
+    app.command()(guarded(getattr(import_module(f"fedseal.cli.{name}"), name)))
 
 
 def main() -> None:
