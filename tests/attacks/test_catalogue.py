@@ -6,6 +6,7 @@ from support import cli
 
 import fedseal
 from fedseal.attacks.catalogue import ATTACKS
+from fedseal.attacks.disguise import TRANSFORMER_DISGUISES
 
 
 def by_strength(results):
@@ -16,7 +17,8 @@ def test_what_a_mark_in_weights_survives_and_what_it_does_not(robwe, tmp_path):
     folder = shutil.copytree(robwe, tmp_path / "run")
     results = json.loads(cli("attack", folder, "--json").stdout)
     rows = by_strength(results)
-    assert {name for name, _ in rows} == {name for name in ATTACKS if "queries" not in name}
+    suited = {name for name in ATTACKS if "queries" not in name} - set(TRANSFORMER_DISGUISES)
+    assert {name for name, _ in rows} == suited
     survived = ("pruning", 0.7), ("quantisation", 8), ("overwriting", 1), ("permutation", 10)
     assert all(rows[attack]["verified"] for attack in survived)
     assert rows["fine-tuning", 25]["match_rate"] >= 0.9

@@ -104,6 +104,12 @@ def test_a_lone_factor_is_marked_like_any_tensor():
     assert b"factors" not in common_mark(bytes(32), only_b, 2, None, 0.5).to_bytes()
 
 
+def test_parts_of_an_adapter_that_merging_loses_carry_nothing():
+    lost = {"words.lora_embedding_A.default": (4, 500), "words.lora_embedding_B.default": (96, 4)}
+    common = common_mark(bytes(32), shapes(adapter()) | lost, 2, None, 0.5)
+    assert all(carrier.factors for carrier in common.carriers)
+
+
 def test_positions_off_the_grid_are_refused():
     mark = private_mark(bytes(32), shapes(adapter()), None, 0.5)
     torn = mark.segments[0].model_copy(update={"positions": mark.segments[0].positions[4:]})

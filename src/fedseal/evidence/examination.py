@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.alignment import aligned
+from fedseal.evidence.alignment.marked import aligned_to_base, fitted_to_reference
 from fedseal.evidence.proofs import Evidence
 from fedseal.evidence.proofs.base import DecisiveProof, Findings, SupportingProof
 from fedseal.evidence.queries import Ask
 from fedseal.evidence.statistics import THRESHOLD, explained_by_base
-from fedseal.evidence.suspects import Suspect, find_copies, marked_tensors, open_suspect
+from fedseal.evidence.suspects import Suspect, marked_tensors, open_suspect
 from fedseal.marks.challenge import Challenge
 from fedseal.marks.weight_mark import WeightMark
 from fedseal.models.weights import Weights
@@ -91,21 +91,12 @@ class Examination:
         return self._known[name]
 
     def _find_readings(self, mark: WeightMark) -> list[tuple[Weights, bool]]:
-        undone = [(weights, True) for weights in self._aligned(mark)]
+        undone = [(weights, False) for weights in aligned_to_base(self.suspect, mark)]
+        if self.reference:
+            undone += [(w, True) for w in fitted_to_reference(self.suspect, self.reference, mark)]
         try:
             return [(weights, False) for weights in marked_tensors(self.suspect, mark)] + undone
         except CannotCheck:
             if not undone:
                 raise
             return undone
-
-    def _aligned(self, mark: WeightMark) -> list[Weights]:
-        if self.reference is None or any(segment.factors for segment in mark.segments):
-            return []
-        wanted = {segment.tensor: segment.shape for segment in mark.segments}
-        own = find_copies(self.reference.require_weights(), wanted, subject="reference")[0]
-        try:
-            models = [copy.everything for copy in self.suspect.copies(wanted, any_shape=True)]
-        except CannotCheck:  # its tensors may have been renamed
-            models = [self.suspect.require_weights()]
-        return [r for model in models for r in aligned(dict(model), dict(own.everything), wanted)]

@@ -79,6 +79,8 @@ class _Site:
 def _sites(layers: Shapes, in_updates: bool) -> list[_Site]:
     adapters = lora.adapters_in(layers) if in_updates else {}
     replaced = {factors.a for _, _, factors in adapters.values()}
+    if adapters:  # a mark in any other part of an adapter would be lost in merging
+        replaced |= {name for name in layers if ".lora_" in name and name not in adapters}
     return [
         _Site(*adapters.get(name, (name, shape)))
         for name, shape in layers.items()

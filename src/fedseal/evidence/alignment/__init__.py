@@ -1,14 +1,23 @@
 """Undoing disguises: changes that alter every weight of a model, and none of its answers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from fedseal.evidence.alignment.layerwise import aligned
+from fedseal.evidence.alignment.axes import Permutation
+from fedseal.evidence.alignment.mixing import Mixing
+from fedseal.evidence.alignment.models import Model, is_plain
+from fedseal.evidence.alignment.restoring import Restoration
+from fedseal.evidence.alignment.search import Match, Search
+from fedseal.evidence.suspects.lazy_weights import LazyTensor, LazyWeights, in_memory
 
-__all__ = ["Alignment", "aligned", "undisguised"]
+__all__ = ["Alignment", "undisguised"]
+_NO_MATCH = (
+    "No layer of the suspect matches the reference. It is another model, or its weights were "
+    "changed beyond recognition."
+)
 
 
 @dataclass(frozen=True)
@@ -16,25 +25,51 @@ class Alignment:
     """A suspect's tensors, put back in the form that they have in a reference."""
 
     weights: Mapping[str, Tensor]
+    """Under the reference's names and shapes. Each is computed when it is asked for."""
     undone: tuple[str, ...] = ()
+    """The disguises that were found, in words."""
     unmatched: tuple[str, ...] = ()
+    """The reference's tensors that were not found."""
     problem: str | None = None
+    """Why nothing could be aligned, if so."""
 
 
+@torch.no_grad()
 def undisguised(suspect: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> Alignment:
-    """It depends on these two models alone, so a test against a secret stays exact."""
-    own = {name: tensor for name, tensor in reference.items() if tensor.is_floating_point()}
-    wanted = {name: tuple(tensor.shape) for name, tensor in own.items() if name in suspect}
-    unmatched = tuple(name for name in own if name not in wanted)
-    layers = [name for name, shape in wanted.items() if len(shape) > 1]
-    if layers and all(_is_plain(suspect[name], own[name]) for name in layers):
-        return Alignment({name: suspect[name] for name in wanted}, (), unmatched)
-    for reading in aligned(dict(suspect), own, wanted):
-        return Alignment(reading, ("permuted units",), unmatched)
-    return Alignment({}, (), tuple(own), "No layer of the suspect matches the reference.")
+    """Undoes renamed tensors, and permuted, rescaled and rotated units.
+
+    The result depends on these two models alone, so a test against a secret that the reference
+    does not hold stays exact. Tensors are read one at a time.
+    """
+    found, own = Model(suspect), Model(reference)
+    namesakes = [name for name, shape in own.shapes.items() if found.shapes.get(name) == shape]
+    plain = [n for n in namesakes if n in own.grids and is_plain(found.grid(n), own.grid(n))]
+    search = Search(found, own, plain)
+    if not search.matches:
+        return Alignment({}, (), tuple(own.shapes), _NO_MATCH)
+    restoration = Restoration(found, own, search, plain)
+    undone = {word for name, match in search.matches.items() for word in _in_words(name, match)}
+    if restoration.scales:
+        undone.add("rescaled units")
+    if undone:
+        entries = {n: LazyTensor(own.shapes[n], read) for n, read in restoration.matrices().items()}
+        entries |= {name: in_memory(vector) for name, vector in restoration.vectors().items()}
+    else:
+        kept = [name for name in namesakes if name in search.matches or name not in own.grids]
+        entries = {name: found.weights.entries[name] for name in kept}
+    weights = LazyWeights({name: entries[name] for name in own.shapes if name in entries})
+    return Alignment(
+        weights, tuple(sorted(undone)), tuple(n for n in own.shapes if n not in weights)
+    )
 
 
-def _is_plain(found: Tensor, own: Tensor) -> bool:
-    if found.shape != own.shape:
-        return False
-    return float(F.cosine_similarity(found[:64].flatten(), own[:64].flatten(), 0)) > 0.9
+def _in_words(name: str, match: Match) -> Iterator[str]:
+    if match.name != name:
+        yield "renamed tensors"
+    for change in match.changes:
+        if isinstance(change, Mixing) and len(change.source) > 1:
+            yield "mixed attention heads"
+        elif not isinstance(change, Permutation):
+            yield "rotated residual stream"
+        elif not change.is_unchanged:
+            yield "permuted units" if change.found == change.size else "added or removed units"
