@@ -83,3 +83,9 @@ def test_an_exported_head_is_for_its_owner_alone(tmp_path):
     run(tmp_path / "run", SMALL)
     exported = fedseal.export(tmp_path / "run", 0, tmp_path / "own.safetensors")
     assert exported.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_setting_for_unclear_data_cannot_change_either(tmp_path):
+    run(tmp_path, SMALL)
+    with pytest.raises(FedsealError, match=r"data\.pixel_max was None"):
+        run(tmp_path, SMALL, MORE, {"data.pixel_max": 300}, resume=True)

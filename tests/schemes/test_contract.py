@@ -103,7 +103,9 @@ def simulated(name, folder, rounds, fingerprints):
 
 def server_of(name, folder, rounds):
     options = {"clients": 2, "folder": folder / "server", "resume": rounds > 1, "defence": DEFENCE}
-    return open_server(SCHEMES[name], build(), EXAMPLE, **options, **settings_of(name, rounds))
+    return open_server(
+        SCHEMES[name], build(), EXAMPLE, **options, settings=settings_of(name, rounds)
+    )
 
 
 def in_a_loop(name, folder, rounds, fingerprints):
@@ -175,3 +177,8 @@ def test_it_runs_resumes_and_verifies(tmp_path, driver, name, fingerprints):
             assert not fedseal.verify(build(), key)
         if name in PERSONAL_MARKS:
             assert not fedseal.verify(model, results[1 - client][1])
+
+
+def test_with_nothing_sent_there_is_nothing_to_fingerprint(tmp_path, caplog):
+    summary = run(tmp_path, {"scheme.name": "local", "fingerprint.enabled": True})
+    assert not summary["fingerprints"] and "nothing is sent" in caplog.text

@@ -1,5 +1,6 @@
 """A simulation's server and clients, and the truth about them that only the evaluation reads."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +20,8 @@ from fedseal.parties.client import Client
 from fedseal.parties.server import Server
 from fedseal.randomness import generator
 from fedseal.schemes.base import ClientInputs, ServerInputs
+
+log = logging.getLogger("fedseal")
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,9 @@ class Parties:
         for client, own in zip(self.clients, state.get("clients", ())):
             client.half.load_state(own)
         server.register([client.accept() for client in self.clients])
-        if (settings := experiment.fingerprint).enabled:
+        if (settings := experiment.fingerprint).enabled and not server.weights:
+            log.warning("Every layer is private, so nothing is sent that a fingerprint could mark.")
+        elif settings.enabled:
             repeatable = derive_secret(bytes(32), f"research/{experiment.seed}/fingerprints")
             keeper = Fingerprinter(
                 RunDirectory(server.folder).fingerprints,

@@ -25,6 +25,7 @@ class Enrolment:
         self._server, self._replaced = server, set(replaced)
         self._roster = Roster(server, patience, replaced)
         self._joined: dict[int, int] = {}
+        self._invited_in: dict[int, int] = {}
         self._published: str | None = None
         self.timeout = 3600.0
 
@@ -37,7 +38,7 @@ class Enrolment:
             if missing := sorted(present.keys() - replies.keys()):
                 raise FedsealError(f"Clients {missing} could not join. The log gives the cause.")
             self._server.register(map(_acceptance_in, replies.keys(), replies.values()))
-            self._joined = self._roster.online(grid)
+            self._joined = {c: reply.metadata.src_node_id for c, reply in replies.items()}
         self._announce_digest()
 
     def wait_for_one(self, grid: Grid) -> None:
@@ -48,7 +49,13 @@ class Enrolment:
         online = self._roster.online(grid, insist)
         if self._server.scheme.issues_keys:
             return online
-        new = {client: node for client, node in online.items() if self._joined.get(client) != node}
+        # A node that fails to join is asked once a round, and not at each poll.
+        new = {
+            client: node
+            for client, node in online.items()
+            if self._joined.get(client) != node and self._invited_in.get(node) != self._server.round
+        }
+        self._invited_in |= dict.fromkeys(new.values(), self._server.round)
         for client, reply in ask(grid, new, messages.JOIN, self._invite, self.timeout).items():
             try:
                 self._server.register([_acceptance_in(client, reply)])

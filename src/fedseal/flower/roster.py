@@ -35,7 +35,7 @@ class Roster:
         self._reopened = set(reopened)
         self._greeted: set[int] = set()
         self._nodes: dict[int, int] = {}
-        self._silent_until: dict[int, float] = {}
+        self._next_greeting: dict[int, float] = {}
         self._failures: Counter[int] = Counter()
         self._last_failure = ""
 
@@ -47,11 +47,11 @@ class Roster:
     def online(self, grid: Grid, insist: bool = False) -> dict[int, int]:
         """Each connected client's node. Nodes not met before are asked who they are.
 
-        One that gave no answer is left alone for a while, unless the caller must `insist`.
+        One that gave no good answer is left alone for a while, unless the caller must `insist`.
         """
         connected, now = set(grid.get_node_ids()), time.monotonic()
         strangers = sorted(connected - self._greeted)
-        if due := [n for n in strangers if insist or self._silent_until.get(n, now) <= now]:
+        if due := [n for n in strangers if insist or self._next_greeting.get(n, now) <= now]:
             self._greet(grid, due)
         return {
             client: node
@@ -110,7 +110,7 @@ class Roster:
         for node in nodes:
             if node not in replies:
                 # So a silent node costs a tenth of the run's time at most.
-                self._silent_until[node] = time.monotonic() + 10 * timeout
+                self._next_greeting[node] = time.monotonic() + 10 * timeout
                 log.warning("Node %d did not answer within %g s, and is left out.", node, timeout)
             elif identity := self._identity_in(replies[node], greeting(nonce, node)):
                 met.append((node, identity, values_in(replies[node]).get("client")))
@@ -129,6 +129,7 @@ class Roster:
             return f"node {node}"
         self._last_failure = f"Node {node} did not prove an identity. {failure_of(reply)}"
         self._failures[node] += 1
+        self._next_greeting[node] = time.monotonic() + _GREETING_SECONDS
         if self._failures[node] == 1:
             log.warning("%s", self._last_failure)
         return None

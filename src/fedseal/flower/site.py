@@ -120,7 +120,7 @@ class _SiteApp(ClientApp):
         _run_epochs(site, client, last, None)
         if "registry" in said:
             write_atomically(folder_of(message, context) / "registry.json", said["registry"])
-        return Message(content(marked=client.is_marked()), reply_to=message)
+        return Message(content(marked=client.is_marked), reply_to=message)
 
 
 def _broadcast_in(message: Message) -> Broadcast:

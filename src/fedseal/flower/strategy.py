@@ -52,10 +52,11 @@ class SchemeStrategy(StrategyWrapper):
             raise FedsealError(f"founders must be from 1 to clients, not {founders}.")
         super().__init__(strategy or FedAvg(fraction_evaluate=0))
         self._server, self._wraps, self._patience = server, strategy is not None, patience
-        self._fraction, self._seed, self._founders = fraction, seed, founders or server.clients
+        self._fraction, self._seed = fraction, seed
         self._is_stock = server.scheme.issues_keys
         for client in remove:
             server.remove(client)
+        self._founders = founders or sum(not server.has_left(c) for c in range(server.clients))
         self._enrolment = Enrolment(server, patience, replace)
         self._form = ArrayRecord()
         self._asked: dict[int, int] = {}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fedseal.data.datasets import from_dataset
 from fedseal.data.rows import Collate
-from fedseal.errors import FedsealError
+from fedseal.errors import CannotCheck, FedsealError
 from fedseal.evidence.keys import Secrets
 from fedseal.federation.records import Broadcast, Phase, Plan, Upload
 from fedseal.federation.training import Job, Measure, Optimisation, Recipe, Trainer
@@ -85,6 +85,8 @@ class LoopClient:
         self._upload: Upload | None = None
         self._samples: int | None = None
         self._adds_penalty = False
+        self.is_marked: bool | None = None
+        """After the last broadcast, whether the model verifies with this client's key."""
 
     def _find_frozen(self, digest: str | None) -> bool:
         """Whether this client has the server's frozen tensors, in its model or in its folder."""
@@ -215,18 +217,19 @@ class LoopClient:
         if broadcast.is_last:
             content = tensors_to_bytes(self._model.state_dict(), {})
             write_atomically(self.model_file, content, secret=True)
-            if not self.is_marked():
-                log.warning(
-                    "Client %d's model does not verify with its key. Train the head for more "
-                    "epochs, or use the default preset, whose marks need no training.",
-                    self._client.invitation.client,
-                )
+            self._check_own_model()
 
-    def is_marked(self) -> bool:
-        """Whether the model as it stands verifies with this client's key, if it has one."""
+    def _check_own_model(self) -> None:
         from fedseal.evidence.verification import verify  # a node needs it for one message only
 
-        return self._client.key is None or bool(verify(self._model, self._client.key))
+        try:
+            self.is_marked = self._client.key is None or bool(verify(self._model, self._client.key))
+            remedy = "Train the head for more epochs, or use the default preset."
+        except CannotCheck as error:
+            self.is_marked, remedy = False, str(error)
+        if not self.is_marked:
+            number = self._client.invitation.client
+            log.warning("Client %d's model does not verify with its key. %s", number, remedy)
 
 
 class RobWEClient(LoopClient):

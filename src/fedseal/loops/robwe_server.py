@@ -39,15 +39,18 @@ class RobWEServer:
         aggregation: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        settings |= {"head": head, "resume": resume, "preset": preset, "names": names}
         self._server = open_server(
             RobWE(),
             model,
             example,
             clients=clients,
             folder=folder,
+            head=head,
+            resume=resume,
+            names=names,
             aggregation=aggregation,
-            **settings,
+            preset=preset,
+            settings=settings,
         )
         if fingerprints:
             self._server.use_fingerprints(fingerprints)

@@ -37,9 +37,17 @@ class Sanitizer:
         names: GivenNames = None,
         **settings: Any,
     ) -> None:
-        settings |= {"resume": resume, "seed": seed, "preset": preset, "names": names}
         self._server = open_server(
-            scheme.Sanitizer(), model, clients=clients, folder=folder, defence=defence, **settings
+            scheme.Sanitizer(),
+            model,
+            clients=clients,
+            folder=folder,
+            defence=defence,
+            resume=resume,
+            names=names,
+            seed=seed,
+            preset=preset,
+            settings=settings,
         )
 
     @property

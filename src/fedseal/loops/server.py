@@ -36,7 +36,7 @@ def open_server(
     aggregation: Mapping[str, Any] | None = None,
     seed: int = 0,
     preset: str = "default",
-    **settings: Any,
+    settings: Mapping[str, Any],
 ) -> Server:
     """A scheme that needs `defence` data takes its example from that."""
     require_clients(clients)
