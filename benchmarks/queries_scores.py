@@ -13,7 +13,7 @@ from query_tracing import Trial, arguments
 from torch import nn
 from torch.nn import functional as F
 
-from fedseal.data.arrays import Reading
+from fedseal.data.reading import Reading
 from fedseal.data.sources import load
 from fedseal.fingerprints.queries.inputs import rows_of
 from fedseal.models.architectures import ResNet18
