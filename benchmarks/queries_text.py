@@ -55,7 +55,8 @@ def written(model, tokenizer, tokens, temperature, top_p=1.0, logprobs=0):
     words = torch.randint(1000, 5000, (count,)).tolist()
     prompts = [OPENINGS[n % len(OPENINGS)] + tokenizer.decode(word) for n, word in enumerate(words)]
     batch = tokenizer(prompts, return_tensors="pt", padding=True)
-    output = model(**batch, position_ids=(batch.attention_mask.cumsum(1) - 1).clamp_min(0))
+    places = (batch.attention_mask.cumsum(1) - 1).clamp_min(0)
+    output = model(**batch, position_ids=places, logits_to_keep=1)
     mask, steps = batch.attention_mask, []
     for _ in range(LENGTH):
         logits = output.logits[:, -1]
@@ -65,7 +66,8 @@ def written(model, tokenizer, tokens, temperature, top_p=1.0, logprobs=0):
         chosen = places.gather(1, chances.multinomial(1))
         steps.append((chosen[:, 0], *logits.log_softmax(1).topk(logprobs)))
         place, mask = mask.sum(1, True), torch.cat([mask, torch.ones_like(chosen)], 1)
-        output = model(chosen, output.past_key_values, attention_mask=mask, position_ids=place)
+        past = output.past_key_values
+        output = model(chosen, past_key_values=past, attention_mask=mask, position_ids=place)
     for row, prompt in enumerate(prompts):
         line = {"prompt": prompt, "text": tokenizer.decode([step[0][row] for step in steps])}
         line["logprobs"] = [
@@ -80,7 +82,7 @@ def written(model, tokenizer, tokens, temperature, top_p=1.0, logprobs=0):
 
 
 def main():
-    options = arguments(__doc__, tokens=4000)
+    options = arguments(__doc__, tokens=2048)
     patterns = ["*.json", "*.txt", "model.safetensors"]
     folder = snapshot_download("distilbert/distilgpt2", allow_patterns=patterns)
     tokenizer = AutoTokenizer.from_pretrained(
@@ -107,10 +109,10 @@ def run(trial, unmarked, tokenizer, folder):
 
     cases = {
         "sampled": (lambda: marked, 1, trial.options.tokens, sampled),
-        "greedy": (lambda: marked, 1, 1000, {"temperature": 0}),
+        "greedy": (lambda: marked, 1, 512, {"temperature": 0}),
         "log-probabilities": (lambda: marked, 1, 200, sampled | {"logprobs": 5}),
-        "control: unmarked": (lambda: unmarked, 0, 1000, sampled),
-        "control: tuned": (lambda: tuned(unmarked, ids[16:24]), 0, 200, sampled | {"logprobs": 5}),
+        "control: unmarked": (lambda: unmarked, 0, 512, sampled),
+        "control: tuned": (lambda: tuned(unmarked, ids[16:20]), 0, 200, sampled | {"logprobs": 5}),
         "control: unrelated": (unrelated, 0, 200, sampled | {"logprobs": 5}),
     }
     for case, (model, leakers, tokens, settings) in cases.items():

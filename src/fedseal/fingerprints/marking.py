@@ -18,6 +18,8 @@ from fedseal.errors import FedsealError
 _SMALL_TENSOR = 2000
 _PRECISIONS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LORA_FACTOR = re.compile(r"(^|\.)lora_(embedding_)?[AB](\.|$)")
+# Noise in a language model's vocabulary goes straight into its logits, and costs the most.
+_VOCABULARY = re.compile(r"(^|\.)(lm_head|wte|embed_tokens)\.weight$")
 _FROZEN_BY_LORA = re.compile(r"(^|\.)(base_layer|original_module)\.")
 
 
@@ -78,7 +80,7 @@ def plan_marking(
     floor = 0.05 * statistics.median([d for d in deviations.values() if d] or [0.02])
     scales = {}
     for name, deviation in deviations.items():
-        scale = strength * max(deviation, floor)
+        scale = strength * max(deviation, floor) / (2 if _VOCABULARY.search(name) else 1)
         scales[name] = float(f"{scale / 4 if weights[name].numel() < _SMALL_TENSOR else scale:.3g}")
     return Marking(model_hash(hashes), scales, ties)
 

@@ -108,4 +108,5 @@ def score_by_queries(
         if (z := max(z, score.z)) > _CLEAR:
             break
     inquiry.finish()
-    return CopyScore(z, 0.0, len(inquiry.looks), corrected(chance_of(z), len(inquiry.looks)))
+    looks = len(inquiry.looks)
+    return CopyScore(z, 0.0, looks, corrected(chance_of(z), looks), inquiry.was_handed_over)
