@@ -34,6 +34,7 @@ def test_the_demo_and_then_every_command_and_program_in_the_manual(tmp_path):
         shown = cli("demo", "--out", "demo").output
         verdicts = re.findall("(?:NOT )?VERIFIED", shown)
         assert verdicts == ["VERIFIED", "NOT VERIFIED"] * 2 and "None survives" in shown
+        assert re.findall(r"  (clinic-\d+): ", shown) == ["clinic-7", "clinic-12", "clinic-3"]
         for language, block in (found for page in PAGES for found in blocks(page)):
             if language == "toml":
                 (tmp_path / "experiment.toml").write_text(block)

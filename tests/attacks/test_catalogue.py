@@ -5,6 +5,7 @@ import pytest
 from support import cli
 
 import fedseal
+from fedseal.attacks import leaking
 from fedseal.attacks.catalogue import ATTACKS
 from fedseal.attacks.disguise import TRANSFORMER_DISGUISES
 
@@ -18,7 +19,7 @@ def test_what_a_mark_in_weights_survives_and_what_it_does_not(robwe, tmp_path):
     results = json.loads(cli("attack", folder, "--json").stdout)
     rows = by_strength(results)
     suited = {name for name in ATTACKS if "queries" not in name} - set(TRANSFORMER_DISGUISES)
-    assert {name for name, _ in rows} == suited
+    assert {name for name, _ in rows} == suited - {attack.name for attack in leaking.ATTACKS}
     survived = ("pruning", 0.7), ("quantisation", 8), ("overwriting", 1), ("permutation", 10)
     assert all(rows[attack]["verified"] for attack in survived)
     assert rows["fine-tuning", 25]["match_rate"] >= 0.9

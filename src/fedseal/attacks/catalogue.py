@@ -1,9 +1,27 @@
 """Every attack that removes a mark. A new one is added here."""
 
-from fedseal.attacks import collusion, disguise, overwriting, pruning, queries, retraining, rounding
+from fedseal.attacks import (
+    collusion,
+    disguise,
+    leaking,
+    overwriting,
+    pruning,
+    queries,
+    retraining,
+    rounding,
+)
 
 ATTACKS = {
     attack.name: attack
-    for module in (pruning, retraining, rounding, disguise, overwriting, collusion, queries)
+    for module in (
+        pruning,
+        retraining,
+        rounding,
+        disguise,
+        overwriting,
+        collusion,
+        queries,
+        leaking,
+    )
     for attack in module.ATTACKS
 }

@@ -1,6 +1,9 @@
 """Clients average their personalised models, so that the result is nobody's."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from fedseal.attacks.context import Attack, AttackContext, AttackedModel
 from fedseal.models.weights import weights_of
@@ -9,11 +12,17 @@ MOST_COLLUDERS = 8
 
 
 def average(context: AttackContext, colluders: float) -> AttackedModel:
+    return combined(context, int(colluders), lambda stack: stack.mean(0))
+
+
+def combined(
+    context: AttackContext, colluders: int, rule: Callable[[Tensor], Tensor]
+) -> AttackedModel:
     own = weights_of(context.model)
-    models = [own, *context.accomplices[: int(colluders) - 1]]
+    models = [own, *context.accomplices[: colluders - 1]]
     floats = [name for name, tensor in own.items() if tensor.is_floating_point()]
-    means = {name: torch.stack([model[name].cpu() for model in models]).mean(0) for name in floats}
-    return AttackedModel(context.with_weights(means))
+    mixed = {name: rule(torch.stack([model[name].cpu() for model in models])) for name in floats}
+    return AttackedModel(context.with_weights(mixed), colluders=len(models))
 
 
 def _has_accomplices(context: AttackContext) -> bool:

@@ -25,8 +25,10 @@ class AttackContext:
     """A few hundred examples like those that the model serves."""
     more_data: Examples
     accomplices: Sequence[Weights]
-    key: Key
-    """The victim's. A thief knows the kind and size of its mark, but not its secret."""
+    key: Key | None
+    """The victim's, if any. A thief knows the kind and size of its mark, but not its secret."""
+    own_copies: Sequence[Weights] = ()
+    """The thief's fingerprinted copies of its last rounds, oldest first."""
 
     def with_weights(self, weights: Weights) -> nn.Module:
         model = copy.deepcopy(self.model)
@@ -46,6 +48,8 @@ class AttackedModel:
     model: nn.Module
     gate: Callable[[Tensor], Tensor] | None = None
     """What is done to each query before the model sees it."""
+    colluders: int = 1
+    """How many recipients' models went into it: the thief's, and its first accomplices'."""
 
 
 @dataclass(frozen=True)

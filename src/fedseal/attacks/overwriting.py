@@ -13,6 +13,7 @@ from fedseal.models.weights import weights_of
 
 def overwrite(context: AttackContext, marks: float) -> AttackedModel:
     secrets = [derive_secret(bytes(32), f"thief/{number}") for number in range(int(marks))]
+    assert context.key
     if context.key.mark:
         weights = weights_of(context.model)
         for secret in secrets:
@@ -28,4 +29,8 @@ def overwrite(context: AttackContext, marks: float) -> AttackedModel:
     )
 
 
-ATTACKS = [Attack("overwriting", "marks of the thief's", (1, 3, 10), overwrite)]
+def _has_key(context: AttackContext) -> bool:
+    return context.key is not None
+
+
+ATTACKS = [Attack("overwriting", "marks of the thief's", (1, 3, 10), overwrite, _has_key)]

@@ -27,7 +27,7 @@ def add_noise(context: AttackContext, deviation: float) -> AttackedModel:
 
 
 def _is_queried(context: AttackContext) -> bool:
-    return context.key.challenge is not None
+    return bool(context.key and context.key.challenge)
 
 
 def _fits_jpeg(context: AttackContext) -> bool:

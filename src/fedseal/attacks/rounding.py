@@ -16,12 +16,13 @@ def _each_matrix(context: AttackContext, change: Callable[[Tensor], Tensor]) -> 
     )
 
 
-def quantise(context: AttackContext, bits: float) -> AttackedModel:
-    def rounded(tensor: Tensor) -> Tensor:
-        step = tensor.abs().max().clamp(min=1e-12) / (2 ** (bits - 1) - 1)
-        return (tensor / step).round() * step
+def rounded(tensor: Tensor, bits: float) -> Tensor:
+    step = tensor.abs().max().clamp(min=1e-12) / (2 ** (bits - 1) - 1)
+    return (tensor / step).round() * step
 
-    return _each_matrix(context, rounded)
+
+def quantise(context: AttackContext, bits: float) -> AttackedModel:
+    return _each_matrix(context, lambda tensor: rounded(tensor, bits))
 
 
 def add_noise(context: AttackContext, size: float) -> AttackedModel:

@@ -13,7 +13,7 @@ def demo(
         Path | None, typer.Option("--out", metavar="DIR", help="By default a new one in runs/.")
     ] = None,
 ) -> None:
-    """Run both schemes on the embedded sample, verify, and write a report."""
+    """Run both schemes on the embedded sample, verify, and trace leaked copies."""
     from fedseal.evidence.verification import verify
     from fedseal.experiment.directory import RunDirectory, export
     from fedseal.experiment.reporting import write_report
@@ -40,6 +40,31 @@ def demo(
     )
 
     write_report([robwe, sanitizer], folder / "report.html")
-    out.print(f"Report: {folder / 'report.html'}\nNext:")
+    out.print(f"Report: {folder / 'report.html'}\nScores: {folder / 'scores.png'}\nTo try:")
     out.print(f"  {command_line('trace', model, '--keys', robwe.keys)}")
-    out.print(f"  {command_line('attack', robwe.path)}")
+    out.print(f"  {command_line('attack', robwe.path)}\n")
+    _trace_leaks(sanitizer.global_model, folder)
+
+
+def _trace_leaks(model: Path, folder: Path) -> None:
+    from fedseal.attacks.rounding import rounded
+    from fedseal.evidence.suspects import open_suspect
+    from fedseal.fingerprints.issuing import Fingerprinter
+    from fedseal.fingerprints.tracing import trace
+    from fedseal.report.scores import write_scores
+
+    out.print("Fingerprints: twenty clinics each get a copy of the sanitised model", style="bold")
+    keeper, weights = (
+        Fingerprinter(folder / "fingerprints"),
+        dict(open_suspect(model).require_weights()),
+    )
+    copies = {n: keeper.issue(weights, to=f"clinic-{n}") for n in range(1, 21)}
+    suspects = {
+        "Clinic 7 leaks its copy in 4 bits": {n: rounded(t, 4) for n, t in copies[7].items()},
+        "Clinics 3 and 12 leak the mean of theirs": {
+            name: (tensor + copies[12][name]) / 2 for name, tensor in copies[3].items()
+        },
+    }
+    traces = {title: trace(suspect, keeper.folder) for title, suspect in suspects.items()}
+    write_scores(traces, folder / "scores.png")
+    out.print("\n\n".join(f"{title}:\n{found}" for title, found in traces.items()))

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fedseal.attacks import leaking
 from fedseal.attacks.catalogue import ATTACKS
 from fedseal.attacks.collusion import MOST_COLLUDERS
 from fedseal.attacks.context import AttackContext, AttackedModel
@@ -19,6 +20,7 @@ from fedseal.evidence.statistics import THRESHOLD
 from fedseal.evidence.verification import verify
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.evaluation import accuracy_on_mix
+from fedseal.experiment.leak_outcome import LeakJudge
 from fedseal.experiment.runner import Progress
 from fedseal.experiment.setup import SimulationSetup, UserInputs, build_setup
 from fedseal.models.layout import find_layout
@@ -39,12 +41,15 @@ def attack(
     model: nn.Module | None = None,
     datasets: Sequence[Any] | None = None,
     test: Any = None,
+    loss: Any = None,
+    collate_fn: Any = None,
 ) -> Row:
     """Attack one client's model, store the results as attacks.json, and return them.
 
-    `only` names some of the attacks. Pass `model`, `datasets` and `test` if `run` was given them.
+    `only` names some of the attacks. Pass the other arguments if `run` was given them.
     """
-    return sweep(RunDirectory(run), client, only, UserInputs(model, datasets, test))
+    own = UserInputs(model, datasets, test, loss=loss, collate_fn=collate_fn)
+    return sweep(RunDirectory(run), client, only, own)
 
 
 def sweep(
@@ -81,7 +86,7 @@ def sweep(
         "attacks": rows,
         "wins": _wins(rows, untouched),
     }
-    if not only or FORGERY in only:
+    if context.key and (not only or FORGERY in only):
         weights = weights_of(context.model)
         forged = forge(weights, context.key)
         results["forgery"] = {
@@ -100,8 +105,10 @@ def sweep(
 def _require_a_victim(directory: RunDirectory, client: int, own: UserInputs) -> None:
     summary = directory.summary()
     directory.require_client(client)
-    if summary["registry_digest"] is None:
+    if summary["registry_digest"] is None and not summary.get("fingerprints"):
         raise FedsealError(f"The scheme {summary['scheme']} leaves no keyed mark to attack.")
+    if not summary["classes"]:
+        raise FedsealError("Attacks are weighed by their cost in accuracy, which needs classes.")
     lacks_model = summary["model"]["name"] == "own" and own.model is None
     if lacks_model or (summary.get("own_data") and own.datasets is None):
         raise FedsealError(
@@ -130,25 +137,42 @@ class _Judge:
         model.load_state_dict(directory.personalised(client)[0])
         others = [other for other in range(len(setup.shares)) if other != client]
         layout = setup.layout if is_personal else find_layout(model, setup.recipe.example, None)
+        has_fingerprints = directory.summary().get("fingerprints")
+        self._leaks = (
+            LeakJudge(directory.fingerprints, [client, *others]) if has_fingerprints else None
+        )
+        most = leaking.MOST_COLLUDERS if self._leaks else MOST_COLLUDERS if is_personal else 1
+        key = load_key(directory.key(client)) if directory.summary()["registry_digest"] else None
         self.context = AttackContext(
             model,
             replace(setup.recipe, layout=layout),
             (setup.shares[client] if is_personal else setup.spare).first(_THIEFS_EXAMPLES),
             setup.spare,
-            [directory.personalised(c)[0] for c in others[: is_personal * (MOST_COLLUDERS - 1)]],
-            load_key(directory.key(client)),
+            [directory.personalised(c)[0] for c in others[: most - 1]],
+            key,
+            self._leaks.own_copies() if self._leaks else (),
         )
         self._test = setup.test.first(_TEST_EXAMPLES)
         self._mix = (setup.shares[client] if is_personal else self._test).labels.bincount(
             minlength=setup.layout.classes
         )
-        asked = [client, *others][:_KEYS_ASKED] if self.context.key.challenge else []
+        asked = [client, *others][:_KEYS_ASKED] if key and key.challenge else []
         self._challenges = [load_key(directory.key(c)).challenge for c in asked]
 
     def measure(self, attacked: AttackedModel) -> Row:
         gate = attacked.gate or (lambda images: images)
         answers = predict(attacked.model, map(gate, self._test.batches(128))).argmax(1).cpu()
         found: Row = {"accuracy": accuracy_on_mix(answers, self._test.labels, self._mix)}
+        if self._leaks:
+            found["fingerprint"] = leak = self._leaks.measure(attacked)
+            if self.context.key is None:  # the fingerprint is the only mark
+                rate = leak["share"] and min(leak["share"], 1)
+                return found | {
+                    "verified": leak["traced"],
+                    "p_value": leak["p_value"],
+                    "match_rate": rate,
+                }
+        assert self.context.key
         if self._challenges:
             ask = answering(attacked.model)
 

@@ -112,8 +112,16 @@ def attack_rows(results: Summary) -> Iterator[tuple[str, ...]]:
             percent(row["accuracy"]),
             percent(row["match_rate"]),
             "–" if row["p_value"] is None else f"{row['p_value']:.0e}",
-            "holds" if row["verified"] else "lost",
+            ("holds" if row["verified"] else "lost") + _leak_note(row.get("fingerprint")),
         )
+
+
+def _leak_note(leak: Summary | None) -> str:
+    if not leak:
+        return ""
+    score = "" if leak["score"] is None else f" (score {leak['score']:.1f})"
+    wrong = f", {leak['innocents']} INNOCENT NAMED" if leak["innocents"] else ""
+    return f"; {'traced' if leak['traced'] else 'not traced'}{score}{wrong}"
 
 
 def attack_outcome(results: Summary) -> Iterator[str]:
