@@ -1,6 +1,6 @@
-"""Start a SuperLink and three SuperNodes on loopback, train, verify, and stop them.
+"""Start a SuperLink and three SuperNodes on loopback, train, check, and stop them.
 
-python examples/flower/launch.py robwe|sanitizer FOLDER
+python examples/flower/launch.py robwe|sanitizer|lora FOLDER
 """
 
 import os
@@ -12,14 +12,18 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from certificates import write_certificates
+
 import fedseal
 
 NODES = range(3)
+EXAMPLES = Path(__file__).resolve().parent.parent  # its texts.py stands for each node's data
 ENVIRONMENT = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
     "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": os.pathsep.join([str(EXAMPLES), *filter(None, [os.getenv("PYTHONPATH")])]),
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
 }
 
@@ -30,16 +34,20 @@ def free_port():
 
 
 class Federation:
-    """Each program has a folder of its own, with its log in it."""
+    """Each program has a folder of its own, with its log in it. The link speaks TLS only."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, nodes=NODES):
         self.folder, self.port, self.programs = Path(folder).resolve(), free_port(), {}
+        self.nodes = nodes
+        self.authority, self.certificate, self.key = write_certificates(self.folder / "link")
 
     def __enter__(self):
         try:
-            self.start("link", "flower-superlink", *self.listening(self.port))
+            tls = "--ssl-ca-certfile", self.authority, "--ssl-certfile", self.certificate
+            tls += "--ssl-keyfile", self.key
+            self.start("link", "flower-superlink", *self.listening(self.port), *tls)
             self.wait_for_link()
-            for node in NODES:
+            for node in self.nodes:
                 self.start_node(node)
         except BaseException:
             self.__exit__()
@@ -51,7 +59,7 @@ class Federation:
             self.kill(name)
 
     def listening(self, port):
-        return "--host", "127.0.0.1", "--port", str(port), "--insecure"
+        return "--host", "127.0.0.1", "--port", str(port)
 
     def start(self, name, *command):
         home = self.folder / name
@@ -80,12 +88,16 @@ class Federation:
     def start_node(self, node):
         config = f'partition-id={node} fedseal-dir="{self.folder / f"node-{node}"}"'
         options = "--superlink", f"127.0.0.1:{self.port}", "--node-config", config
+        options += "--root-certificates", self.authority
         self.start(f"node-{node}", "flower-supernode", *options, *self.listening(free_port()))
 
     def submit(self, app, config=""):
         settings = self.folder / "run/flower/config.toml"
         settings.parent.mkdir(parents=True, exist_ok=True)
-        settings.write_text(f'[superlink.own]\naddress = "127.0.0.1:{self.port}"\ninsecure = true')
+        settings.write_text(
+            f'[superlink.own]\naddress = "127.0.0.1:{self.port}"\n'
+            f'root-certificates = "{self.authority}"'
+        )
         config = f'folder="{self.folder / "server"}" {config}'
         return self.start("run", "flwr", "run", str(app), "own", "--stream", "--run-config", config)
 
@@ -96,13 +108,23 @@ class Federation:
         architecture = f"{Path(__file__).parent}/sanitizer/sanitizer_app.py:build"  # for queries
         return fedseal.verify(model, key, registry=home / "registry.json", model=architecture)
 
+    def traced(self, node):
+        """Prints whose the node's merged model is, and returns whether that is the node alone."""
+        home, server = self.folder / f"node-{node}", self.folder / "server"
+        found = fedseal.trace(home / "merged", server / "keys", base=server / "base")
+        own_id = (home / "id").read_text()
+        print(f"The merged model of node {node}, whose id is {own_id}:\n{found}")
+        return found.recipients == (own_id,)
+
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[1] not in ("robwe", "sanitizer"):
+    if len(sys.argv) != 3 or sys.argv[1] not in ("robwe", "sanitizer", "lora"):
         raise SystemExit(__doc__)
     with Federation(sys.argv[2]) as federation:
         print(f"Training. The log is {federation.folder / 'run/log'}.", flush=True)
         federation.submit(Path(__file__).resolve().parent / sys.argv[1]).wait()
+    if sys.argv[1] == "lora":
+        sys.exit(not federation.traced(1))
     verdicts = [federation.verdict(node) for node in NODES]
     print(*verdicts, sep="\n\n")
     sys.exit(not all(verdicts))
