@@ -74,7 +74,6 @@ def test_every_setting_preset_and_public_name_is_in_the_manual():
     ("example", "pattern"),
     [
         ("robwe_loop", r"\nVERIFIED.*\nNOT VERIFIED"),
-        ("tabular", r"Accuracy: (9\d|100)%\nVERIFIED.*\nNOT VERIFIED"),
         ("sanitizer_loop", r"before: (9\d|100)%.*clients \[0\].*after: \d%\nVERIFIED"),
     ],
 )

@@ -67,11 +67,21 @@ class _Reader:
     def labels(self) -> np.ndarray | None:
         """Checks every row. None where the targets are not one class for each row."""
         found: list[list[Any] | None] = []
+        highest = 0.0
         with seeded(0, "labels"):
             for positions in torch.arange(self.size).split(_ROWS_AT_ONCE):
                 inputs, targets = self.pairs(positions)
                 self._require_numbers(inputs, positions)
+                if self._any_targets:
+                    self._require_targets(targets, positions)
+                if isinstance(inputs, Tensor) and inputs.is_floating_point():
+                    highest = max(highest, float(inputs.max()))
                 found.append(self._labels_in(targets, len(positions)))
+        if highest == float(as_input(torch.ones((), dtype=torch.uint8))):
+            raise FedsealError(
+                f"{self._what} has inputs that reach only 1/255, as bytes of 0 and 1 do, and "
+                "would be nearly black. Give them as floats of 0 and 1."
+            )
         if any(part is None for part in found):
             return None
         try:
@@ -91,13 +101,21 @@ class _Reader:
                         "Fill in or drop such values."
                     )
 
+    def _require_targets(self, targets: Any, positions: Tensor) -> None:
+        """A loss may mask some of a row's targets, but a row with none would make it NaN."""
+        if isinstance(targets, Tensor) and targets.shape[:1] == positions.shape and targets.numel():
+            missing = targets.isnan().reshape(len(positions), -1).all(1).cpu()
+            if missing.any():
+                raise FedsealError(
+                    f"{self._what} has a NaN target in row {positions[missing][0]}. "
+                    "Leave out such rows."
+                )
+
     def _labels_in(self, targets: Any, count: int) -> list[Any] | None:
         if isinstance(targets, list | tuple) and all(isinstance(t, str | bytes) for t in targets):
             return list(targets)
         is_tensor = isinstance(targets, Tensor)
         if self._any_targets:
-            if is_tensor and targets.isnan().all():
-                raise FedsealError(f"{self._what} has targets that are all NaN.")
             is_class = is_tensor and targets.dtype == torch.long and targets.shape == (count,)
             return targets.tolist() if is_class else None
         if not is_tensor or targets.shape[:1] != (count,):

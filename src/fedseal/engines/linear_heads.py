@@ -20,6 +20,7 @@ def head_is_linear(trainer: Trainer) -> bool:
     head, layout = trainer.cut and trainer.cut.back, recipe.layout
     return (
         recipe.loss is None
+        and not recipe.uses_own_loss
         and recipe.sgd.optimizer == "sgd"
         and type(head) is nn.Linear
         and head.weight.dtype == torch.float32

@@ -3,69 +3,28 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from fedseal.data.examples import Examples
 from fedseal.errors import FedsealError, first_line
 from fedseal.federation.optimisers import LocalOptimiser
 from fedseal.federation.optimisers import Optimisation as Optimisation
-from fedseal.federation.records import Plan
-from fedseal.models.calls import Inputs, call, field_of, map_tensors, placer, tensors_in, widened
+from fedseal.federation.recipe import Job as Job
+from fedseal.federation.recipe import Measure as Measure
+from fedseal.federation.recipe import Recipe as Recipe
+from fedseal.models.calls import Inputs, call, map_tensors, placer, tensors_in, widened
 from fedseal.models.cut import find_cut
 from fedseal.models.dropout import give_dropout_a_generator
-from fedseal.models.layout import Layout, set_part
+from fedseal.models.heads import backbones
+from fedseal.models.layout import set_part
+from fedseal.models.replay import BackboneReplay
 from fedseal.models.weights import Weights, device_of, load_weights, logits, tensors_of, weights_of
-from fedseal.randomness import derive_seed, generator, seeded
+from fedseal.randomness import derive_seed, seeded
 
 FEATURE_BYTES = 1 << 30
-Measure = Callable[[Any, Any], Any]
-"""A loss or a metric: from a batch's outputs and targets to one number."""
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """Everything but the data that decides how a plan is trained."""
-
-    layout: Layout
-    example: Inputs
-    sgd: Optimisation
-    seed: int
-    precision: Literal["fp32", "bf16"] = "fp32"
-    loss: Measure | None = None
-    """None for the model's own loss if it has one, and otherwise for cross-entropy."""
-
-    @property
-    def uses_own_loss(self) -> bool:
-        return self.loss is None and self.layout.has_own_loss
-
-    def loss_of(self, outputs: Any, targets: Any) -> Tensor:
-        if self.loss is not None:
-            return self.loss(outputs, targets)
-        if self.layout.has_own_loss:
-            own = outputs[0] if isinstance(outputs, tuple) else field_of(outputs, "loss")
-            if own is not None and own.ndim == 0:
-                return own
-        return F.cross_entropy(logits(outputs), targets)
-
-    def epochs(self, plan: Plan, phase: int, examples: int) -> Tensor:
-        """The order of a client's examples, a row an epoch, which is the same in every engine."""
-        random = generator(self.seed, "order", plan.round, plan.client, phase)
-        order = torch.rand(plan.phases[phase].epochs, examples, generator=random).argsort(1)
-        # BatchNorm cannot take statistics from one example.
-        if self.layout.has_batch_norm and examples % self.sgd.batch_size == 1:
-            return order[:, :-1] if examples > 1 else order.repeat(1, 2)
-        return order
-
-
-@dataclass(frozen=True)
-class Job:
-    plan: Plan
-    data: Examples
 
 
 class Trainer:
@@ -85,11 +44,10 @@ class Trainer:
         has_images = any(tensor.ndim > 3 for tensor in tensors_in(recipe.example))
         # Activations of a few images stay in the processor's cache.
         self.inference_batch = 32 if has_images and self.device.type == "cpu" else 64
-        self.cut = None
-        if not recipe.uses_own_loss:
-            with around():
-                example = self._place(recipe.example)
-                self.cut = find_cut(model, recipe.layout, example, whole=recipe.loss is not None)
+        self._backbones = [model.get_submodule(name) for name in backbones(model) if name]
+        with around():
+            example = self._place(recipe.example)
+            self.cut = find_cut(model, recipe.layout, example, whole=recipe.loss is not None)
 
     def train(self, job: Job, phases: slice = slice(None)) -> Weights:
         """The trained head and body. A frozen tensor is returned only if the plan held it."""
@@ -130,14 +88,19 @@ class Trainer:
 
     def _train_phase(self, job: Job, index: int) -> None:
         phase, layout = job.plan.phases[index], self.recipe.layout
-        features = self.features(job.data) if phase.part == "head" else None
+        is_head = phase.part == "head"
+        features = self.features(job.data) if is_head and not self.recipe.uses_own_loss else None
         parameters = set_part(self.model, layout, phase.part)
         if not parameters:
             return
         shared = [self._tensors[name] for name in layout.trained_in("body")]
         optimiser = LocalOptimiser(parameters, shared, self.recipe.sgd, self._fused)
         epochs = self.recipe.epochs(job.plan, index, len(job.data))
-        for outputs, targets in self._steps(job.data, epochs, features):
+        replays = is_head and self._backbones and not features and len(epochs) > 1
+        steps = (
+            self._replayed(job.data, epochs) if replays else self._steps(job.data, epochs, features)
+        )
+        for outputs, targets in steps:
             loss = self.recipe.loss_of(outputs, targets)
             if phase.penalty:
                 loss = loss + phase.penalty(self._tensors)
@@ -151,6 +114,18 @@ class Trainer:
                 yield self.head_outputs([feature[batch] for feature in features])
             else:
                 yield self.outputs(*data.pairs(batch))
+
+    def _replayed(self, data: Examples, epochs: Tensor) -> Iterator[tuple[Any, Any]]:
+        """Every epoch has the first one's batches, in an order of its own."""
+        batches = epochs[0].split(self.recipe.sgd.batch_size)
+        replay, kept, room = BackboneReplay(self._backbones, FEATURE_BYTES), {}, FEATURE_BYTES
+        for number in epochs[:, : len(batches)].argsort(1).flatten().tolist():
+            pair = kept.get(number) or data.pairs(batches[number])
+            if number not in kept and (room := room - sum(t.nbytes for t in tensors_in(pair))) > 0:
+                kept[number] = pair  # fetched again, it might be cropped or masked otherwise
+            with replay.batch(number) if number in kept else nullcontext():
+                step = self.outputs(*pair)
+            yield step
 
     def outputs(self, inputs: Inputs, targets: Any) -> tuple[Any, Any]:
         """What the model returns for a batch, and the targets on its device."""

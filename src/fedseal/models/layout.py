@@ -11,6 +11,7 @@ from fedseal.errors import FedsealError, first_line, nearest
 from fedseal.models import heads
 from fedseal.models.calls import Inputs, describe, takes_labels, tensors_in
 from fedseal.models.heads import within as within
+from fedseal.models.opacus_hooks import skip_frozen_layers
 from fedseal.models.trial import Trial, try_model
 from fedseal.models.weights import Shapes as Shapes
 from fedseal.models.weights import tensors_of
@@ -174,6 +175,7 @@ def _static_problems(model: nn.Module, head: Sequence[str]) -> Iterator[str]:
 
 def set_part(model: nn.Module, layout: Layout, part: str) -> list[nn.Parameter]:
     """Train one part, and freeze the other with its statistics. Returns what is to be trained."""
+    skip_frozen_layers(model)
     model.train(part != "head")
     if part != "all":
         for name, module in model.named_modules():
