@@ -5,9 +5,10 @@ Needs `pip install pfl`.
 
 import copy
 import random
+from functools import partial
 
 import torch
-from contest import ours, print_race, race, world_of
+from contest import options, ours, print_race, race, setup_of
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.data.dataset import Dataset
@@ -18,9 +19,8 @@ from torch import nn
 
 from fedseal.models.weights import predict
 
-ROUNDS = 10
 SETTINGS = {
-    "data": {"source": "cifar10", "partition": "iid", "max_test": 2000},
+    "data": {"partition": "iid", "max_test": 2000},
     "federation": {"clients": 1000, "fraction": 0.05, "lr": 0.1, "momentum": 0.0},
     "scheme.name": "fedavg",
 }
@@ -76,12 +76,15 @@ def pfl(setup):
 
 
 if __name__ == "__main__":
+    parser = options(__doc__)
+    parser.add_argument("--all", action="store_true", help="also the reference engine and bf16")
+    given = parser.parse_args()
     torch.manual_seed(0)
-    network = SmallCNN()
-    contenders = {
-        "pfl": pfl(world_of(SETTINGS, model=network)),
-        "reference engine": ours(world_of(SETTINGS, {"engine": "reference"}, model=network)),
-        "batched engine": ours(world_of(SETTINGS, model=network)),
-        "batched engine, bf16": ours(world_of(SETTINGS, {"precision": "bf16"}, model=network)),
-    }
-    print_race(race(contenders, ROUNDS))
+    setup = partial(
+        setup_of, SETTINGS, {"data.source": given.source or "cifar10"}, model=SmallCNN()
+    )
+    contenders = {"pfl": pfl(setup()), "batched engine": ours(setup())}
+    if given.all:
+        contenders["reference engine"] = ours(setup({"engine": "reference"}))
+        contenders["batched engine, bf16"] = ours(setup({"precision": "bf16"}))
+    print_race(race(contenders, given.rounds or 6, given.clock))

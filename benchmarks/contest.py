@@ -1,5 +1,6 @@
 """Contenders take turns round by round, so that a slow spell of the machine hits them all."""
 
+import argparse
 import time
 from contextlib import closing
 from pathlib import Path
@@ -19,7 +20,23 @@ from fedseal.experiment.timing import Timing
 from fedseal.federation.sampling import sample_clients
 
 
-def world_of(*settings, model=None):
+def options(description):
+    """A parser with the options that every race has."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--source", help="the data set, as data.source")
+    parser.add_argument("--rounds", type=int, help="the first of them is not timed")
+    parser.add_argument(
+        "--cpu-time",
+        dest="clock",
+        action="store_const",
+        const=time.process_time,
+        default=time.perf_counter,
+        help="count CPU seconds, for one thread on a busy machine",
+    )
+    return parser
+
+
+def setup_of(*settings, model=None):
     return build_setup(load_experiment(merged(*settings)), UserInputs(model))
 
 
@@ -44,16 +61,16 @@ def ours(setup):
             yield lambda clients=clients: evaluator.accuracies(clients, setup.test)[0]
 
 
-def race(contenders, rounds):
+def race(contenders, rounds, clock):
     """Seconds for each round but the first, which also sets up; and each accuracy at the end."""
     seconds, measures = {name: [] for name in contenders}, {}
     for _ in range(rounds):
         for name, contender in contenders.items():
-            start = time.perf_counter()
+            start = clock()
             measures[name] = next(contender)
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clock() - start)
     results = {name: (times[1:], measures[name]()) for name, times in seconds.items()}
     for contender in contenders.values():
         contender.close()

@@ -14,6 +14,7 @@ from fedseal.federation import training
 from fedseal.federation.records import Phase, Plan
 from fedseal.models.copying import copy_model
 from fedseal.models.layout import find_layout
+from fedseal.parties.checkpoint import read_checkpoint, write_checkpoint
 
 pytestmark = pytest.mark.slow
 SIZES = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -77,6 +78,10 @@ def test_keys_made_for_the_last_layer_alone_keep_that_head(tmp_path):
     run(tmp_path, TWO, {"model.head": "classifier"}, **own)
     stored = tmp_path / "experiment.toml"
     stored.write_text(re.sub(r"(?ms)^head = \[.*?\]$", "", stored.read_text()))
+    state = read_checkpoint(tmp_path)  # release 0.1 recorded neither the head nor the settings
+    write_checkpoint(
+        tmp_path, {n: part for n, part in state.items() if n not in ("head", "settings")}
+    )
     summary = run(tmp_path, TWO, {"federation.rounds": 2}, resume=True, **own)
     assert summary["head"] == ["classifier"] and all(row["verified"] for row in summary["clients"])
 
