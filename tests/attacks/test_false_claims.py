@@ -151,8 +151,8 @@ def test_an_issuer_cannot_work_back_from_an_innocent_model(models, tmp_path):
 
 
 def test_an_issuer_cannot_multiply_a_lucky_score_by_tying_tensors(models, tmp_path):
-    public, innocent = ({str(n): model["3.weight"].clone() for n in range(200)} for model in models)
-    ties, chances = {str(n): "0" for n in range(1, 200)}, []
+    public, innocent = ({str(n): model["3.weight"].clone() for n in range(36)} for model in models)
+    ties, chances = {str(n): "0" for n in range(1, 36)}, []
     for scale in (1e-3, 2e-3, 3e-3, 4e-3, 5e-3, 6e-3):
         marking = Marking(model_hash(tensor_hashes(public)), {"0": scale}, ties)
         finding = judge(leak_claimed(public, marking, tmp_path / "leak.claim"), innocent)

@@ -27,7 +27,6 @@ signer_digest = sha256
 default_policy = 1.2.3.4
 digests = sha256
 ess_cert_id_alg = sha256
-clock_precision_digits = 6
 [signer]
 extendedKeyUsage = critical,timeStamping
 """

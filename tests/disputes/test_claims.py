@@ -4,9 +4,11 @@ import base64
 import hashlib
 import json
 import shutil
+import time
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -104,6 +106,29 @@ def test_a_claim_of_a_leak_holds_only_the_accuseds_secrets(leaked, tmp_path):
         assert not holds(file, kept.secret)
 
 
+@pytest.mark.slow
+def test_a_leak_that_only_answers_is_judged_by_the_arbiters_own_queries(leaked, tmp_path):
+    (tmp_path / "served.py").write_text(
+        "from safetensors.torch import load_file\n"
+        "from fedseal.models.build import Blueprint\n"
+        "def answering(file):\n"
+        "    model = Blueprint(name='mlp', shape=(1, 8, 8), classes=10, width=64).build().eval()\n"
+        "    model.load_state_dict(load_file(file))\n"
+        "    return lambda images: model(images)\n"
+        f"leak, other = answering({str(leaked.suspect)!r}), answering({str(leaked.innocent)!r})\n"
+    )
+    np.save(tmp_path / "form.npy", np.zeros((2, 1, 8, 8), "float32"))
+    leaked.suspect, asking = f"{tmp_path}/served.py:leak", ["--examples", tmp_path / "form.npy"]
+    file = claimed(leaked, tmp_path / "own.claim", "--model", "mlp", *asking)
+    code, found = judged(file, "--suspect", leaked.suspect, *asking)
+    assert (code, found["conclusive"], found["recipients"]) == (0, True, ["south"])
+    other = ["--suspect", f"{tmp_path}/served.py:other", "--queries", 256]
+    assert judged(file, *other, *asking)[0] == 1
+    (saved,) = (leaked.folder / "answers").iterdir()
+    code, found = judged(file, "--suspect", saved)
+    assert (code, found["conclusive"]) == (0, False) and "picked" in found["summary"][0]
+
+
 @pytest.mark.parametrize("scheme", ["robwe", "sanitizer"])
 def test_a_version_1_registry_needs_the_signing_secret_and_says_so(scheme, tmp_path):
     suspect = fedseal.export(V1 / scheme, 0, tmp_path / "suspect.safetensors")
@@ -182,6 +207,7 @@ def test_a_thief_who_adds_and_registers_a_mark_loses_to_the_earlier_stamp(
     marked, authority, tmp_path
 ):
     cli("stamp", marked.registry, "--authority", authority.url)
+    time.sleep(1)  # times are read to the second
     thief = thiefs_claim(marked, tmp_path / "thief", authority)
     owner = claimed(marked, tmp_path / "owner.claim")
     for claims in ((thief, owner), (owner, thief)):

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from fedseal.cli.console import err, out
+from fedseal.cli.trace import Examples, Queries, ServedModel
 from fedseal.cli.verify import Base, Model, Reference, RegistryFile, SuspectArgument, Timeout
 from fedseal.errors import FedsealError
 
@@ -22,13 +23,18 @@ def claim(
     reference: Reference = None,
     model: Model = None,
     base: Base = None,
+    examples: Examples = None,
+    queries: Queries = None,
+    served_model: ServedModel = None,
     timeout: Timeout = 30,
 ) -> None:
     """Write a claim that an arbiter can check. Exits like verify, and writes only if verified."""
     from fedseal.disputes.claiming import claim_leak, claim_mark, require_free
+    from fedseal.disputes.subject import Subject
     from fedseal.evidence.keys import load_key
     from fedseal.evidence.registry import load_registry
-    from fedseal.evidence.verification import examine_suspect, never_a_verdict
+    from fedseal.evidence.verification import never_a_verdict
+    from fedseal.fingerprints.queries.opening import QueryOptions
 
     if bool(key) == bool(keys):
         raise FedsealError("Give either --key FILE, for a mark, or --keys DIR, for fingerprints.")
@@ -38,11 +44,12 @@ def claim(
     with never_a_verdict():
         own = load_key(key) if key else None
         record = load_registry(registry) if registry else None
-        examination = examine_suspect(suspect, reference, model, timeout, base)
+        options = QueryOptions(model, base, examples, queries, None, served_model, timeout)
+        subject = Subject(suspect, options)
         if own:
-            draft = claim_mark(examination, own, record)
+            draft = claim_mark(subject, own, record, reference)
         else:
-            draft = claim_leak(examination, Path(keys or ""), record, recipient or ())
+            draft = claim_leak(subject, Path(keys or ""), record, recipient or ())
     out.print("\n".join([draft.outcome.headline, *draft.outcome.details, *draft.outcome.notes]))
     if draft.claim is None:
         err.print("No claim was written.")

@@ -5,6 +5,7 @@ import typer
 
 from fedseal.cli.console import AsJson, command_line, out, print_json
 from fedseal.cli.stamp import Certificates
+from fedseal.cli.trace import Examples, Queries, ServedModel
 from fedseal.cli.verify import Base, Model, Timeout
 
 
@@ -23,6 +24,9 @@ def judge(
         Path | None,
         typer.Option("--out", metavar="FILE", help="The finding; by default beside the claim."),
     ] = None,
+    examples: Examples = None,
+    queries: Queries = None,
+    served_model: ServedModel = None,
     timeout: Timeout = 30,
     as_json: AsJson = False,
 ) -> None:
@@ -38,6 +42,9 @@ def judge(
         model=model,
         certificates=certificates or (),
         digests=digest or (),
+        examples=examples,
+        queries=queries,
+        served_model=served_model,
         timeout=timeout,
     )
     options: dict[str, list[Any]] = {
@@ -46,6 +53,7 @@ def judge(
         "model": [model],
     }
     options |= {"certificates": certificates or [], "digest": digest or []}
+    options |= {"examples": [examples], "queries": [queries], "served-model": [served_model]}
     words = [w for name, own in options.items() for v in own if v for w in (f"--{name}", v)]
     page.write_finding(finding, file, command_line("judge", *claims, *words))
     if as_json:

@@ -6,6 +6,16 @@ import typer
 from fedseal.cli.console import AsJson, err, out, print_json, progress
 from fedseal.cli.verify import Base, Model, Reference, SuspectArgument, Timeout
 
+Examples = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A few inputs, to give queries their form.")
+]
+Queries = Annotated[
+    int | None, typer.Option(metavar="N", help="The most inputs or prompts to send.")
+]
+ServedModel = Annotated[
+    str | None, typer.Option(metavar="NAME", help="One of a language server's models.")
+]
+
 
 def trace(
     suspect: SuspectArgument,
@@ -14,18 +24,12 @@ def trace(
     ],
     base: Base = None,
     model: Model = None,
-    examples: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A few inputs, to give queries their form.")
-    ] = None,
-    queries: Annotated[
-        int | None, typer.Option(metavar="N", help="The most inputs or prompts to send.")
-    ] = None,
+    examples: Examples = None,
+    queries: Queries = None,
     answers: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Where to save answers, or go on from them.")
     ] = None,
-    served_model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="One of a language server's models.")
-    ] = None,
+    served_model: ServedModel = None,
     registry: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The record of committed keys.")
     ] = None,

@@ -11,13 +11,16 @@ from fedseal.disputes.claims import Claim, is_claim
 from fedseal.disputes.grounds import Case, Models, Outcome
 from fedseal.disputes.key_grounds import KeyGrounds
 from fedseal.disputes.leak_grounds import MAX_RECIPIENTS, IssuedCopy, LeakGrounds
+from fedseal.disputes.subject import Subject
 from fedseal.errors import CannotCheck, FedsealError, nearest
-from fedseal.evidence.examination import Examination
 from fedseal.evidence.keys import Key, public_key
 from fedseal.evidence.registry import Registry
+from fedseal.evidence.statistics import CONCLUSIVE
+from fedseal.evidence.suspects import Source
 from fedseal.evidence.verification import examine
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.marking import model_hash, tensor_hashes
+from fedseal.fingerprints.scoring import CopyScore
 from fedseal.fingerprints.tracing import trace
 
 
@@ -40,9 +43,12 @@ def require_free(path: Path) -> None:
         raise FedsealError(f"{path} exists and is not a claim. Choose another name.")
 
 
-def claim_mark(examination: Examination, key: Key, registry: Registry | None) -> Draft:
+def claim_mark(
+    subject: Subject, key: Key, registry: Registry | None, reference: Source | None = None
+) -> Draft:
     """The reference is attached only if the suspect shows too little without it."""
     models: Models = {}
+    examination = subject.examination(reference, None)
     if examination.reference:
         verdict = examine(examination, key)
         if verdict.verified and verdict.aligned and not verdict.conclusive:
@@ -52,11 +58,12 @@ def claim_mark(examination: Examination, key: Key, registry: Registry | None) ->
         grounds = KeyGrounds.of(key, registry, next(iter(models), None))
     except ValidationError as error:
         raise FedsealError(f"No claim can hold this key: {error.errors()[0]['msg']}.") from None
-    return _tested(grounds, models, key.secret, examination, registry)
+    case = Case(subject, public_key(key.secret), models, registry)
+    return _draft(grounds, grounds.test(case), case, key.secret)
 
 
 def claim_leak(
-    examination: Examination, keys: Path, registry: Registry | None, accused: Sequence[str] = ()
+    subject: Subject, keys: Path, registry: Registry | None, accused: Sequence[str] = ()
 ) -> Draft:
     """Against each recipient that the suspect is traced to, or only those of them in `accused`."""
     if (folder := find_keeper(keys)) is None:
@@ -65,11 +72,11 @@ def claim_leak(
     for name in accused:
         if name not in kept.recipients:
             raise FedsealError(f"No copy went to '{name}'. {nearest(name, kept.recipients)}")
-    found = trace(examination.suspect, folder, base=examination.base)
+    found = trace(subject.source, folder, **vars(subject.options))
     leaks = [leak for leak in found.leaks if not accused or leak.recipient in accused]
     if not leaks:
         whom = "those recipients" if accused else "any recipient"
-        headline = f"NOT VERIFIED: {examination.suspect.name} shows no fingerprint of {whom}."
+        headline = f"NOT VERIFIED: {subject.suspect.name} shows no fingerprint of {whom}."
         return Draft(Outcome(verified=False, headline=headline, notes=found.notes))
     if len(leaks) > MAX_RECIPIENTS:
         raise FedsealError(f"A claim names up to {MAX_RECIPIENTS}. Choose them with --recipient.")
@@ -77,31 +84,30 @@ def claim_leak(
     models = {model.marking.sha256: model.weights() for model in issued}
     copies = tuple(IssuedCopy.of(kept, leak) for leak in leaks)
     grounds = LeakGrounds(copies=copies, tries=found.tries, research=kept.repeatable)
-    return _tested(grounds, models, kept.secret, examination, registry)
+    case = Case(subject, kept.public_key, models, registry)
+    if found.method != "weights":
+        # Asking again would double the queries, so the trace's own scores stand.
+        picked = not found.conclusive and min(leak.p_value for leak in leaks) <= CONCLUSIVE
+        scores = [CopyScore(leak.z, 0.0, found.tries, leak.p_value, picked) for leak in leaks]
+        return _draft(grounds, grounds.outcome(case, scores), case, kept.secret)
+    return _draft(grounds, grounds.test(case), case, kept.secret)
 
 
-def _tested(
-    grounds: KeyGrounds | LeakGrounds,
-    models: Models,
-    secret: bytes,
-    examination: Examination,
-    registry: Registry | None,
-) -> Draft:
-    outcome = grounds.test(Case(examination, public_key(secret), models, registry))
+def _draft(grounds: KeyGrounds | LeakGrounds, outcome: Outcome, case: Case, secret: bytes) -> Draft:
     if not outcome.verified:
         return Draft(outcome)
-    suspect, model = examination.suspect, examination.model
+    suspect, model = case.subject.suspect, case.subject.options.model
     claim = Claim(
-        claimant=public_key(secret),
+        claimant=case.claimant,
         made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         # The folders of the claimant's machine are nobody's business.
         suspect=_writable(Path(suspect.name).name if suspect.sha256 else suspect.name),
         suspect_sha256=suspect.sha256,
         model=_writable(Path(model).name) if isinstance(model, str) else None,
         grounds=grounds,
-        registry=registry,
+        registry=case.registry,
     )
-    return Draft(outcome, claim.signed(secret), models)
+    return Draft(outcome, claim.signed(secret), case.models)
 
 
 def _writable(name: str) -> str:

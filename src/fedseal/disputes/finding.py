@@ -79,7 +79,6 @@ class Finding:
     suspect: Suspect
     base: Suspect | None
     rulings: tuple[Ruling, ...]
-    model: str | None = None
 
     @property
     def verified(self) -> bool:

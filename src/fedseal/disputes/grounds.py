@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedseal.evidence.examination import Examination
+from fedseal.disputes.subject import Subject
 from fedseal.evidence.registry import Registry
 from fedseal.marks.record import Record
 
@@ -19,13 +19,15 @@ SHA256 = "^[0-9a-f]{64}$"
 class Case:
     """Everything against which a claim's grounds are tested."""
 
-    examination: Examination
+    subject: Subject
     claimant: bytes
     """The public key that signed the claim."""
     models: Models
     registry: Registry | None = None
     published: int | None = None
     """The position of the registry's digest that the arbiter knows from elsewhere."""
+    architecture: str | None = None
+    """As the claimant names it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from cryptography import x509
 
 from fedseal.disputes.claims import Claim, load_claim
 from fedseal.disputes.finding import Finding, Ruling
 from fedseal.disputes.grounds import Case, Models, Outcome
+from fedseal.disputes.subject import Subject
 from fedseal.disputes.timestamps import Dates, load_certificates
 from fedseal.errors import CannotCheck, FedsealError, first_line
 from fedseal.evidence.dating import position_of
-from fedseal.evidence.examination import Examination
 from fedseal.evidence.registry import Registry
 from fedseal.evidence.suspects import Source
 from fedseal.evidence.suspects.stored_model import hash_of_files
-from fedseal.evidence.verification import examine_suspect, never_a_verdict
-from fedseal.models.build import BUILT_IN
+from fedseal.evidence.verification import never_a_verdict
+from fedseal.fingerprints.queries.opening import QueryOptions
 
 
 def judge(
@@ -28,6 +29,9 @@ def judge(
     model: str | None = None,
     certificates: Sequence[Path] = (),
     digests: Sequence[str] = (),
+    examples: Any = None,
+    queries: int | None = None,
+    served_model: str | None = None,
     timeout: float = 30,
 ) -> Finding:
     """Raises `CannotCheck` if a file is refused, or if no claim holds and one gave no answer."""
@@ -35,12 +39,13 @@ def judge(
         trusted = load_certificates(certificates)
         loaded = {file: load_claim(file) for file in claims}
         published = _published([claim.registry for claim, _ in loaded.values()], digests)
-        examination = examine_suspect(suspect, None, model, timeout, base)
+        options = QueryOptions(model, base, examples, queries, None, served_model, timeout)
+        subject = Subject(suspect, options)
         rulings = tuple(
-            _rule(file, claim, _test(claim, models, examination, known), trusted, known)
+            _rule(file, claim, _test(claim, models, subject, known), trusted, known)
             for (file, (claim, models)), known in zip(loaded.items(), published)
         )
-        finding = Finding(examination.suspect, examination.base, rulings, model)
+        finding = Finding(subject.suspect, subject.base, rulings)
     unanswered = [ruling for ruling in rulings if ruling.outcome.verified is None]
     if unanswered and not finding.verified:
         raise CannotCheck(unanswered[0].lines()[1])
@@ -62,17 +67,15 @@ def _published(registries: list[Registry | None], digests: Sequence[str]) -> lis
     return [max(positions, default=None) for positions in found]
 
 
-def _test(claim: Claim, models: Models, given: Examination, published: int | None) -> Outcome:
-    model = given.model or (claim.model if claim.model in BUILT_IN else None)
-    examination = Examination(given.suspect, None, model, given.base)
-    case = Case(examination, claim.claimant, models, claim.registry, published)
+def _test(claim: Claim, models: Models, subject: Subject, published: int | None) -> Outcome:
+    case = Case(subject, claim.claimant, models, claim.registry, published, claim.model)
     try:
         return claim.grounds.test(case)
     except FedsealError as error:
         cause = str(error)
     except Exception as error:  # one party's crafted claim must not stop the hearing of another's
         cause = f"The claim cannot be tested ({first_line(error)})."
-    if claim.model and model is None:
+    if claim.model and not (subject.options.model or subject.model(claim.model)):
         cause += f" The claimant used the model “{claim.model}”."
     return Outcome(verified=None, headline="COULD NOT CHECK this claim.", details=(cause,))
 

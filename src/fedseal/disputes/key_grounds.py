@@ -6,12 +6,10 @@ from pydantic import Field, model_validator
 
 from fedseal.disputes.grounds import SHA256, Case, Grounds, Outcome
 from fedseal.evidence.dating import Registration
-from fedseal.evidence.examination import Examination
 from fedseal.evidence.keys import Key, public_key
 from fedseal.evidence.membership import Standing
 from fedseal.evidence.proofs import Evidence
 from fedseal.evidence.registry import Registry
-from fedseal.evidence.suspects import open_suspect
 from fedseal.evidence.verification import examine
 from fedseal.marks.record import Bytes32
 
@@ -71,10 +69,9 @@ class KeyGrounds(Grounds):
         return self.evidence.federation
 
     def test(self, case: Case) -> Outcome:
-        given = case.examination
-        reference = open_suspect(case.models[self.reference]) if self.reference else None
-        own = Examination(given.suspect, reference, given.model, given.base)
-        verdict, standing = examine(own, self.evidence), None
+        reference = case.models[self.reference] if self.reference else None
+        examination = case.subject.examination(reference, case.architecture)
+        verdict, standing = examine(examination, self.evidence), None
         if case.registry:
             standing = self._standing(case.registry, case.claimant)
             verdict = Registration(case.registry, standing, case.published).applied_to(verdict)

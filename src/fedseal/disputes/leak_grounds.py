@@ -1,5 +1,7 @@
 """The grounds of a claim that a suspect was made from copies that named recipients were sent."""
 
+import math
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -23,6 +25,7 @@ _FRAMING = (
     "leaked this one itself, or put another name on it."
 )
 _RESEARCH = "the secret is a research one, which anyone can derive"
+_PICKED = "its answers or prompts were supplied, and could have been picked to suit"
 
 
 class IssuedCopy(Record):
@@ -52,11 +55,15 @@ class IssuedCopy(Record):
     def marking(self) -> Marking:
         return Marking(self.model, self.scales, self.ties)
 
-    def score(self, suspect: Suspect, case: Case) -> CopyScore:
+    def score(self, case: Case) -> CopyScore:
         weights = case.models[self.model]
         if not {*self.scales, *self.ties, *self.ties.values()} <= set(weights):
             raise CannotCheck("The claim marks tensors that its unmarked model does not have.")
-        return score_copy(suspect, weights, self.marking, self.secret)
+        return case.subject.score(weights, self.marking, self.secret, case.architecture)
+
+    def score_of(self, public: Suspect, case: Case) -> CopyScore:
+        base = Suspect(public.name, public.stored, base=public)  # read as the suspect was
+        return score_copy(base, case.models[self.model], self.marking, self.secret)
 
 
 class LeakGrounds(Grounds):
@@ -96,16 +103,20 @@ class LeakGrounds(Grounds):
         return registry.federation if registry else None
 
     def test(self, case: Case) -> Outcome:
-        tested = {copy.recipient: self._test_copy(copy, case) for copy in self.copies}
+        return self.outcome(case, [copy.score(case) for copy in self.copies])
+
+    def outcome(self, case: Case, scores: Sequence[CopyScore]) -> Outcome:
+        tested = {c.recipient: self._weigh(c, found, case) for c, found in zip(self.copies, scores)}
         shown = {name: p_value for name, (p_value, holds, _) in tested.items() if holds}
         if not shown:
-            case.examination.suspect.require_no_doubt()
+            case.subject.suspect.require_no_doubt()
         position = case.registry.members.keepers.get(case.claimant) if case.registry else None
         if position is not None and case.published is not None and position > case.published:
             position = None
-        suspect, names = case.examination.suspect.name, ", ".join(f"“{n}”" for n in sorted(shown))
+        suspect, names = case.subject.suspect.name, ", ".join(f"“{n}”" for n in sorted(shown))
         p_value = max(shown.values()) if shown else min(found[0] for found in tested.values())
         why = _RESEARCH if self.research else doubt(p_value)
+        why = why or (_PICKED if any(found.was_handed_over for found in scores) else None)
         if case.registry and position is None:
             shown, headline = {}, "NOT VERIFIED: the issuer is not committed in this registry."
         elif not shown:
@@ -122,22 +133,21 @@ class LeakGrounds(Grounds):
             p_value=p_value,
             headline=headline,
             details=(*(line for _, _, line in tested.values()), needs),
-            notes=(_FRAMING, *cautions(case.examination)),
+            notes=(_FRAMING, *cautions(case.subject.examination(None, None))),
             position=position,
             also_registered=self._registered(case),
             recipients=tuple(sorted(shown)),
         )
 
-    def _test_copy(self, copy: IssuedCopy, case: Case) -> tuple[float, bool, str]:
+    def _weigh(self, copy: IssuedCopy, found: CopyScore, case: Case) -> tuple[float, bool, str]:
         """The p-value, whether the copy shows, and a sentence that says so."""
-        tries, found = max(self.tries, len(self.copies)), copy.score(case.examination.suspect, case)
-        p_value = corrected(found.p_value, -(-tries // max(found.forms, 1)))
+        tries = max(self.tries, len(self.copies) * found.forms)
+        p_value = corrected(found.p_value, math.ceil(tries / max(found.forms, 1)))
         line = f"“{copy.recipient}”, round {copy.round}: score {found.z:.1f}, p = {p_value:.2g}."
         holds = p_value <= THRESHOLD
-        if holds and (public := case.examination.base):
-            base = Suspect(public.name, public.stored, base=public)  # read as the suspect was
+        if holds and (public := case.subject.base):
             try:
-                if explained_by_base(found.p_value, copy.score(base, case).p_value):
+                if explained_by_base(found.p_value, copy.score_of(public, case).p_value):
                     return p_value, False, f"{line} The public model shows it too."
             except CannotCheck as error:
                 line += f" The public model could not be read in the suspect's place: {error}"

@@ -1,0 +1,77 @@
+"""The model in dispute, with what the checker gave for reading or asking it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from torch import Tensor
+
+from fedseal.errors import CannotCheck
+from fedseal.evidence.examination import Examination
+from fedseal.evidence.statistics import THRESHOLD, corrected
+from fedseal.evidence.suspects import Source, Suspect, open_suspect
+from fedseal.evidence.suspects.connection import Connection
+from fedseal.evidence.suspects.functions import Function
+from fedseal.evidence.suspects.stored_model import StoredModel
+from fedseal.evidence.suspects.text_endpoint import is_text_url
+from fedseal.fingerprints.marking import Marking
+from fedseal.fingerprints.queries.by_queries import score_by_queries
+from fedseal.fingerprints.queries.opening import QueryOptions, is_only_answers
+from fedseal.fingerprints.scoring import CopyScore, score_copy
+from fedseal.models.build import BUILT_IN
+
+
+class Subject:
+    """A suspect that is opened once for all claims. No claim chooses what is run or reached."""
+
+    def __init__(self, source: Source, options: QueryOptions) -> None:
+        self.source, self.options = source, options
+        self.base = None if options.base is None else open_suspect(options.base)
+        self._is_only_answers = is_only_answers(source)
+        try:
+            self.suspect = open_suspect(source, options.timeout, self.base)
+        except CannotCheck:
+            if not self._is_only_answers:
+                raise
+            self.suspect = _named(str(source), options.timeout)
+
+    def model(self, claimed: str | None) -> str | None:
+        """The architecture for a claim that names one, when the checker gave none."""
+        return claimed if self.options.model is None and claimed in BUILT_IN else None
+
+    def examination(self, reference: Source | None, claimed_model: str | None) -> Examination:
+        model = self.model(claimed_model) or self.options.model
+        own_copy = None if reference is None else open_suspect(reference)
+        given = str(model) if isinstance(model, Path) else model
+        return Examination(self.suspect, own_copy, given, self.base)
+
+    def score(
+        self, weights: Mapping[str, Tensor], marking: Marking, secret: bytes, model: str | None
+    ) -> CopyScore:
+        """By weights. By queries if there are none, or if they show nothing and it can be run."""
+        options = vars(self.options) | {"model": self.model(model) or self.options.model}
+        if self._is_only_answers or self.suspect.weights is None:
+            return score_by_queries(self.source, weights, marking, secret, **options)
+        try:
+            read = score_copy(self.suspect, weights, marking, secret)
+            if read.p_value <= THRESHOLD or self.options.examples is None:
+                return read
+        except CannotCheck:
+            if self.options.examples is None:
+                raise
+        asked = score_by_queries(self.suspect, weights, marking, secret, **options)
+        return replace(asked, forms=2 * asked.forms, p_value=corrected(asked.p_value, 2))
+
+
+def _named(source: str, timeout: float) -> Suspect:
+    """Text or saved answers, which have a name and perhaps a hash, and no weights."""
+    if is_text_url(source):
+        return Suspect(Connection(source, timeout).name, queryable=Function(_refuse_images))
+    path = Path(source)
+    files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
+    return Suspect(source, StoredModel({}, files), Function(_refuse_images))
+
+
+def _refuse_images(_: object) -> NoReturn:
+    raise CannotCheck("Text and saved answers can show a fingerprint, and no key's mark.")
