@@ -96,6 +96,13 @@ def test_a_mark_that_was_planted_in_the_public_model_is_not_verified(models):
     assert "public model shows" in fedseal.verify(innocent, key, base=public).headline
 
 
+def test_a_damaged_base_gives_no_verdict(models):
+    public = models[0]
+    with pytest.raises(CannotCheck, match="NaN"):
+        damaged = public | {"3.weight": public["3.weight"] * torch.nan}
+        fedseal.verify(public, ordinary_key(public, "3.weight"), base=damaged)
+
+
 def test_a_key_that_was_fitted_just_short_of_a_verdict_is_still_explained_by_the_base():
     assert explained_by_base(9e-7, 2e-5) and not explained_by_base(1e-30, 2e-5)
     assert not explained_by_base(9e-7, 0.3)
@@ -150,6 +157,7 @@ def test_an_issuer_cannot_work_back_from_an_innocent_model(models, tmp_path):
     assert not judge(leak_claimed(fitted, rehashed, file), innocent).verified
 
 
+@pytest.mark.slow
 def test_an_issuer_cannot_multiply_a_lucky_score_by_tying_tensors(models, tmp_path):
     public, innocent = ({str(n): model["3.weight"].clone() for n in range(36)} for model in models)
     ties, chances = {str(n): "0" for n in range(1, 36)}, []

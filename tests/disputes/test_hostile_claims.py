@@ -20,6 +20,7 @@ from fedseal.marks.record import canonical
 from fedseal.storage import tensors_to_bytes
 
 OPPONENT = bytes(range(32))
+WIDE = {"mean": [0] * 100_000, "std": [1]}
 
 
 def claimed(case, tmp_path):
@@ -81,6 +82,7 @@ def huge_common_mark(claim):
             lambda c: evidence(c)["challenge"].update(shape=[99, 1, 1], cells=256),
             "limit",
         ),
+        ("challenged", lambda c: evidence(c)["challenge"].update(normalisation=WIDE), "limit"),
         ("leaked", lambda c: copy(c).update(model="0" * 64), "does not match its hash"),
         ("leaked", lambda c: copy(c)["scales"].update(absent=1.0), "does not have"),
         ("leaked", lambda c: copy(c)["scales"].update(absent=float("nan")), "not a claim"),
@@ -156,6 +158,7 @@ def test_a_claim_cannot_print_a_line_of_its_own_or_stop_anothers(marked, tmp_pat
 
 
 @pytest.mark.parametrize("kind", ["marked", "leaked"])
+@pytest.mark.slow
 def test_a_mutated_claim_is_refused_or_gives_the_same_ruling(kind, request, tmp_path):
     case = request.getfixturevalue(kind)
     content = (file := claimed(case, tmp_path)).read_bytes()
@@ -189,6 +192,15 @@ def test_a_wrong_file_of_8_gb_is_refused_unread(marked, tmp_path, start):
         assert result.exit_code == 2
         assert any(cause in result.output for cause in ("too large", "not a claim", "not a report"))
     file.unlink()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_claim_that_windows_saved_again_is_not_taken_for_an_altered_one(
+    marked, tmp_path, encoding
+):
+    file = claimed(marked, tmp_path)
+    file.write_text(file.read_text(), encoding, newline="\r\n")
+    assert judge([file], marked.suspect).conclusive
 
 
 def test_a_key_or_a_model_is_not_a_claim(marked):

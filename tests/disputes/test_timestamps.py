@@ -37,6 +37,12 @@ def test_a_stamp_is_on_the_published_digest_and_openssl_accepts_it(registry, aut
     assert fedseal.verify(model, key, registry=registry, digest=digest)
 
 
+def test_certificates_may_come_as_a_bundle_from_windows(authorities, tmp_path):
+    text = "".join(f"# An authority\n{authority.root.read_text()}" for authority in authorities)
+    (tmp_path / "roots.pem").write_text(text, "utf-8-sig", newline="\r\n")
+    assert len(load_certificates([tmp_path / "roots.pem"])) == 2
+
+
 def test_there_is_no_default_authority(registry):
     assert cli("stamp", registry).exit_code == 2
 

@@ -64,6 +64,9 @@ class Claim(Record):
         return is_signed(self.claimant, self._statement(), self.signature)
 
     def save(self, path: Path, models: Models) -> None:
+        text = json.dumps(self.plain(), indent=0).encode()
+        if len(text) > MAX_TEXT_BYTES or _values_in(text) > MAX_VALUES:
+            raise FedsealError("The registry is too large for a claim. Leave --registry out.")
         if not models:
             return write_document(path, self.plain(), secret=True)
         tensors = {f"{digest}/{name}": own[name] for digest, own in models.items() for name in own}
@@ -141,8 +144,13 @@ def _start(path: Path) -> bytes:
         raise FedsealError(f"Cannot read the claim {path}: {error.strerror}.") from None
 
 
+def _values_in(text: bytes) -> int:
+    """An upper bound that needs no parsing."""
+    return sum(map(text.count, (b",", b"[", b"{")))
+
+
 def _parse(text: bytes, path: Path) -> Claim:
-    if sum(map(text.count, (b",", b"[", b"{"))) > MAX_VALUES:
+    if _values_in(text) > MAX_VALUES:
         raise _not_a_claim(path, f"it holds more than the limit of {MAX_VALUES} values")
     try:
         content = json.loads(text)

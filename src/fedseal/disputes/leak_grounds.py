@@ -21,8 +21,8 @@ from fedseal.marks.record import Bytes32, Record
 
 MAX_RECIPIENTS = 100
 _FRAMING = (
-    "That the recipient passed its copy on. The claimant made every copy, so it could have "
-    "leaked this one itself, or put another name on it."
+    "This does not show that the recipient passed its copy on. The claimant made every copy, so "
+    "it could have leaked this one itself, or put another name on it."
 )
 _RESEARCH = "the secret is a research one, which anyone can derive"
 _PICKED = "its answers or prompts were supplied, and could have been picked to suit"

@@ -46,6 +46,8 @@ class Examination:
         found = proof.count(self)
         if self._of_base is None:
             return found
+        if self._of_base.suspect.weights is not None or not proof.by_queries:
+            self._of_base.suspect.require_weights()  # a damaged base must not pass for a clean one
         if proof.by_queries and not self._can_ask_base:
             raise CannotCheck(
                 "The public model must be queried as the suspect is, and its file does not say "

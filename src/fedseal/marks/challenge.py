@@ -48,6 +48,8 @@ class Challenge(Record):
     def values(self) -> int:
         """The most that one batch of its images, or of their blocks, can hold."""
         channels, *sides = self.shape
+        if self.normalisation:  # its values are broadcast over the channels
+            channels = max(channels, len(self.normalisation.mean), len(self.normalisation.std))
         image = channels * math.prod(max(side, self.cells) for side in sides)
         return image * max(self.count, _COPIES)
 
