@@ -64,7 +64,8 @@ def _facts(ruling: Ruling) -> dict[str, str]:
         facts |= {
             "Server's public key": registry.federation.hex(),
             "Server, as the registry names it": registry.members.names.get(None),
-            "Starting model": start and f"{start.name or 'unnamed'}, with the hash {start.sha256}",
+            "Starting model, as the registry names it": start.name if start else None,
+            "Hash of its tensors": start.sha256 if start else None,
             "Digest that the timestamp covers": ruling.dated.digest if ruling.dated else None,
         }
     return {name: value for name, value in facts.items() if value}

@@ -112,7 +112,7 @@ class Registry(RegistryRecord):
     def _with(self, **changes: Any) -> Self:
         # Not `model_copy`, which would keep the cached digests.
         own = {name: getattr(self, name) for name in type(self).model_fields}
-        return type(self)(**own | changes | {"version": VERSION})
+        return self.model_validate(own | changes | {"version": VERSION})
 
     def save(self, path: Path) -> "Registry":
         """Returns what the file then holds. Nothing in it is ever replaced, only added to.
