@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
+# Compiling every installed module takes minutes, so Python caches those that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick lint
 
@@ -22,7 +24,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
