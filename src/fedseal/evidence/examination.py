@@ -16,6 +16,8 @@ from fedseal.marks.challenge import Challenge
 from fedseal.marks.weight_mark import WeightMark
 from fedseal.models.weights import Weights
 
+_UNALIGNED = "The marked layers do not match the reference's, so they were read only as they are."
+
 
 class Examination:
     """Tests one suspect for any number of keys, and reads it only once."""
@@ -30,6 +32,7 @@ class Examination:
         self.suspect, self.reference, self.model, self.base = suspect, reference, model, base
         self._known: dict[Any, list[tuple[Weights, bool]]] = {}
         self._asks: dict[Challenge, list[Ask]] = {}
+        self._is_unaligned = False
         suspect.base = base or suspect.base
 
     def decisive(self, key: Evidence) -> Findings:
@@ -44,6 +47,8 @@ class Examination:
     def count(self, proof: DecisiveProof[Any]) -> Findings:
         """A proof's count, and whether the public model shows it too."""
         found = proof.count(self)
+        if self._is_unaligned and found["p_value"] > THRESHOLD:
+            found |= {"remarks": (*found.get("remarks", ()), _UNALIGNED)}
         if self._of_base is None:
             return found
         if self._of_base.suspect.weights is not None or not proof.by_queries:
@@ -95,7 +100,9 @@ class Examination:
     def _find_readings(self, mark: WeightMark) -> list[tuple[Weights, bool]]:
         undone = [(weights, False) for weights in aligned_to_base(self.suspect, mark)]
         if self.reference:
-            undone += [(w, True) for w in fitted_to_reference(self.suspect, self.reference, mark)]
+            fitted = fitted_to_reference(self.suspect, self.reference, mark)
+            undone += [(weights, True) for weights in fitted]
+            self._is_unaligned |= not fitted
         try:
             return [(weights, False) for weights in marked_tensors(self.suspect, mark)] + undone
         except CannotCheck:

@@ -64,3 +64,11 @@ def test_units_that_were_cut_away(contexts):
     with pytest.raises(fedseal.CannotCheck, match="reference"):
         fedseal.verify(stolen, victim.key)
     assert fedseal.verify(stolen, victim.key, reference=victim.model).match_rate > 0.8
+
+
+def test_a_verdict_says_when_the_reference_was_of_no_use(contexts):
+    victim, _ = contexts
+    torch.manual_seed(0)
+    stranger = {n: torch.randn(t.shape) for n, t in victim.model.state_dict().items()}
+    verdict = fedseal.verify(stranger, victim.key, reference=victim.model)
+    assert not verdict and not verdict.aligned and "do not match the reference" in str(verdict)

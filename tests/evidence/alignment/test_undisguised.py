@@ -196,6 +196,16 @@ def test_without_a_disguise_each_large_matrix_is_read_once():
     assert {reads[name] for name, tensor in original.items() if tensor.numel() > 1000} == {1}
 
 
+def test_upper_layers_are_aligned_without_the_embedding_that_anchors_them():
+    model = model_of("bert")
+    torch.manual_seed(0)
+    original = {name: t for name, t in weights_of(model).items() if "encoder" in name}
+    copy = noisy(original, 0.03)
+    stolen = disguise("bert", with_weights(model, copy), "permuted heads", "permuted stream")
+    found = undisguised(weights_of(stolen, original), original).weights
+    assert min(likeness(found[name], copy[name], original[name]) for name in copy) > 0.9
+
+
 def test_a_new_head_is_reported_and_dummy_units_are_dropped():
     original = weights_of(model_of("mlp"))
     padded = original | {

@@ -1,16 +1,14 @@
 """Undoing disguises: changes that alter every weight of a model, and none of its answers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fedseal.evidence.alignment.axes import Permutation
-from fedseal.evidence.alignment.mixing import Mixing
 from fedseal.evidence.alignment.models import Model, is_plain
 from fedseal.evidence.alignment.restoring import Restoration
-from fedseal.evidence.alignment.search import Match, Search
+from fedseal.evidence.alignment.search import Search
 from fedseal.evidence.suspects.lazy_weights import LazyTensor, LazyWeights, in_memory
 
 __all__ = ["Alignment", "undisguised"]
@@ -48,7 +46,7 @@ def undisguised(suspect: Mapping[str, Tensor], reference: Mapping[str, Tensor]) 
     if not search.matches:
         return Alignment({}, (), tuple(own.shapes), _NO_MATCH)
     restoration = Restoration(found, own, search, plain)
-    undone = {word for name, match in search.matches.items() for word in _in_words(name, match)}
+    undone = {word for name, match in search.matches.items() for word in match.in_words(name)}
     if restoration.scales:
         undone.add("rescaled units")
     if undone:
@@ -61,15 +59,3 @@ def undisguised(suspect: Mapping[str, Tensor], reference: Mapping[str, Tensor]) 
     return Alignment(
         weights, tuple(sorted(undone)), tuple(n for n in own.shapes if n not in weights)
     )
-
-
-def _in_words(name: str, match: Match) -> Iterator[str]:
-    if match.name != name:
-        yield "renamed tensors"
-    for change in match.changes:
-        if isinstance(change, Mixing) and len(change.source) > 1:
-            yield "mixed attention heads"
-        elif not isinstance(change, Permutation):
-            yield "rotated residual stream"
-        elif not change.is_unchanged:
-            yield "permuted units" if change.found == change.size else "added or removed units"

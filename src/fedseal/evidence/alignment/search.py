@@ -6,13 +6,13 @@ from the inputs and the vocabulary, which nobody can reorder, through the whole 
 """
 
 import math
-from dataclasses import dataclass
-
-from torch import Tensor
+from collections import Counter
 
 from fedseal.evidence.alignment.axes import AxisChange, Permutation, Rotation, Shape
+from fedseal.evidence.alignment.first_guess import first_guesses
 from fedseal.evidence.alignment.known_changes import CONFIRMED, KnownChanges
-from fedseal.evidence.alignment.mixing import Mixing, find_mixing
+from fedseal.evidence.alignment.match import Match
+from fedseal.evidence.alignment.mixing import find_mixing
 from fedseal.evidence.alignment.models import Model
 from fedseal.evidence.alignment.permutations import Sighting, likeliest, match_units, sight
 from fedseal.evidence.alignment.units import Probes, Units
@@ -20,25 +20,9 @@ from fedseal.evidence.alignment.units import Probes, Units
 _LEAST_LIKENESS = 0.25
 _LEAST_VOCABULARY = 1 << 14
 _FIRST_GUESSES, _MOST_GUESSES = 2, 24
+_MOST_GUESSES_MADE = 6  # short matrices could go on guessing from one another's guesses
 _Guess = tuple[int, AxisChange, Units]
 """An axis, a change that it may have, and the units along the other axis once that is undone."""
-
-
-@dataclass(frozen=True)
-class Match:
-    """The suspect's name for a matrix, and the changes to its rows and to its columns."""
-
-    name: str
-    changes: tuple[AxisChange | Mixing, ...]
-
-    def undo(self, grid: Tensor) -> Tensor:
-        for axis in sorted((0, 1), key=lambda axis: isinstance(self.changes[axis], Mixing)):
-            grid = self.changes[axis].undo(grid, axis)
-        return grid
-
-
-def _match(name: str, axis: int, on_axis: AxisChange, on_other: AxisChange | Mixing) -> Match:
-    return Match(name, (on_axis, on_other) if axis == 0 else (on_other, on_axis))
 
 
 class Search:
@@ -49,12 +33,13 @@ class Search:
         self.known, self.matches = KnownChanges(), dict[str, Match]()
         self._probes: dict[tuple[str, int], Probes] = {}
         self._tried: set[tuple[str, int, AxisChange]] = set()
+        self._guesses_made: Counter[str] = Counter()
         self._rotated: dict[Rotation, str] = {}
         for name in plain:
             changes = tuple(self.known.unchanged(size, size) for size in reference.grids[name][:2])
             self.matches[name] = Match(name, changes)
             self.known.support.update(CONFIRMED * changes)
-        while self._sweep(_FIRST_GUESSES) or self._sweep(_MOST_GUESSES):
+        while self._sweep(_FIRST_GUESSES) or self._sweep(_MOST_GUESSES) or self._start_anew():
             pass
         # Two models that learnt alike can span the same space, so a rotation needs a witness.
         for rotation, name in self._rotated.items():
@@ -89,6 +74,15 @@ class Search:
                 alike = [own for own in candidates if self._reference.grids[own] == shape]
                 self._try_guesses(name, alike, shape, guesses)
         return before != (len(self.matches), len(self.known.support))
+
+    def _start_anew(self) -> bool:
+        candidates = {name: self._candidates(name) for name in self._pending()}
+        for name, own, axis, change in first_guesses(self._suspect, self._reference, candidates):
+            units = Units(self._suspect.grid(name), axis, change)
+            sighting = sight(units, self._probes_of(own, axis))
+            if sighting and self._try_permutation(name, own, (axis, change, units), sighting):
+                return True
+        return False
 
     def _try_guesses(self, name: str, candidates: list[str], shape: Shape, most: int) -> None:
         found = self._suspect.grids[name]
@@ -131,6 +125,9 @@ class Search:
         if not (other := match_units(own_units, sighting, known)):
             return False
         # Short units can match by luck. Their order is only a guess, for other matrices to test.
+        self._guesses_made[name] += 1
+        if not units.are_long and self._guesses_made[name] > _MOST_GUESSES_MADE:
+            return False
         is_new = self.known.support[change] <= CONFIRMED and change.size <= _LEAST_VOCABULARY
         if units.are_long and is_new and isinstance(change, Permutation):
             change = self._corrected(name, own, axis, change, other)
@@ -138,7 +135,7 @@ class Search:
         if len(self._reference.shapes[own]) > 2:
             self.known.of_channels |= {c for c in (change, other) if isinstance(c, Permutation)}
         if units.are_long:
-            self.matches[own] = _match(name, axis, change, other)
+            self.matches[own] = Match.of(name, axis, change, other)
         return units.are_long
 
     def _corrected(
@@ -164,7 +161,7 @@ class Search:
                 break
             grids = change.undo(self._suspect.grid(name), axis), self._reference.grid(own)
             if mixing := find_mixing(*(grid[..., 0].movedim(axis, 1) for grid in grids)):
-                self.matches[own] = _match(name, axis, change, mixing)
+                self.matches[own] = Match.of(name, axis, change, mixing)
                 self.known.support[change] += CONFIRMED
                 if rotation := mixing.rotation():
                     self.known.support[rotation], self._rotated[rotation] = 1, own
@@ -179,15 +176,13 @@ class Search:
             return
         shape = self._reference.grids[candidates[0]]
         least = max(_LEAST_LIKENESS, 4 / math.sqrt(math.prod(shape)))
-        others = self.known.permutations(found[1 - axis], shape[1 - axis], CONFIRMED)[
-            :_MOST_GUESSES
-        ]
+        others = self.known.permutations(found[1 - axis], shape[1 - axis], CONFIRMED)
         for change in self.known.fitting(found[axis], shape[axis], CONFIRMED)[:_MOST_GUESSES]:
             units = Units(self._suspect.grid(name), axis, change)
             for own in candidates[:1] if candidates[0] == name else candidates:
                 likenesses = self._probes_of(own, axis).likenesses(units, others)
                 if (likeness := float(likenesses.max())) > least:
                     other = others[int(likenesses.argmax())]
-                    least, best = likeness, (own, _match(name, axis, change, other))
+                    least, best = likeness, (own, Match.of(name, axis, change, other))
         if best:
             self.matches[best[0]] = best[1]

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from fedseal.evidence.alignment.axes import TINY, AxisChange, Permutation, sample_of
 
 _FEATURES, _PROBES = 384, 16
-_LEAST_SURE_FEATURES = 32
+LEAST_SURE_FEATURES = 32
 FORMS = ("balanced", "unsigned", "plain", "magnitudes")
 """Ways to compare units. The more of a rescaling one ignores, the less noise it bears."""
 
@@ -18,11 +18,17 @@ FORMS = ("balanced", "unsigned", "plain", "magnitudes")
 class Units:
     """A grid's units along one axis, each described by some of its weights along the other."""
 
-    def __init__(self, grid: Tensor, known_axis: int, change: AxisChange | None = None) -> None:
+    def __init__(
+        self,
+        grid: Tensor,
+        known_axis: int,
+        change: AxisChange | None = None,
+        features: int = _FEATURES,
+    ) -> None:
         change = change or Permutation.unchanged(grid.shape[known_axis], grid.shape[known_axis])
-        some = sample_of(change.size, math.ceil(_FEATURES / grid.shape[2]))
+        some = sample_of(change.size, math.ceil(features / grid.shape[2]))
         self.values = change.undo(grid, known_axis, some).movedim(1 - known_axis, 0).flatten(1)
-        self.are_long = self.values.shape[1] >= _LEAST_SURE_FEATURES
+        self.are_long = self.values.shape[1] >= LEAST_SURE_FEATURES
 
     def __len__(self) -> int:
         return len(self.values)

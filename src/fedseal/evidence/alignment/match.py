@@ -1,0 +1,39 @@
+"""What was done to one matrix of a reference."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedseal.evidence.alignment.axes import AxisChange, Permutation
+from fedseal.evidence.alignment.mixing import Mixing
+
+
+@dataclass(frozen=True)
+class Match:
+    """The suspect's name for a matrix, and the changes to its rows and to its columns."""
+
+    name: str
+    changes: tuple[AxisChange | Mixing, ...]
+
+    @staticmethod
+    def of(name: str, axis: int, on_axis: AxisChange, on_other: AxisChange | Mixing) -> "Match":
+        return Match(name, (on_axis, on_other) if axis == 0 else (on_other, on_axis))
+
+    def undo(self, grid: Tensor) -> Tensor:
+        for axis in sorted((0, 1), key=lambda axis: isinstance(self.changes[axis], Mixing)):
+            grid = self.changes[axis].undo(grid, axis)
+        return grid
+
+    def in_words(self, own_name: str) -> Iterator[str]:
+        if self.name != own_name:
+            yield "renamed tensors"
+        for change in self.changes:
+            if isinstance(change, Mixing) and len(change.source) > 1:
+                yield "mixed attention heads"
+            elif not isinstance(change, Permutation):
+                yield "rotated residual stream"
+            elif change.found != change.size:
+                yield "added or removed units"
+            elif not change.is_unchanged:
+                yield "permuted units"
