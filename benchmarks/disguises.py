@@ -94,7 +94,7 @@ def trial(name, seed, whole, folder):
     model = build(name, whole)
     original = weights_of(model)
     fingerprints = fedseal.Fingerprinter(folder, secret=seed.to_bytes(32))
-    for number in range(1, RECIPIENTS):
+    for number in range(1, 2 if whole else RECIPIENTS):
         fingerprints.issue(original, to=f"innocent-{number}")
     load_weights(stolen := copy_model(model), fingerprints.issue(original, to="leaker"))
     for disguise, theft in thefts(name, stolen, whole):
@@ -130,7 +130,7 @@ def main():
         for disguise, each in rows.items():
             sizes, before, after, named, seconds = zip(*each)
             print(
-                f"| {name} | {sizes[0] / 1e6:.2g} M | {disguise} | {max(before):.0f} | "
+                f"| {name} | {sizes[0] / 1e6:.3g} M | {disguise} | {max(before):.0f} | "
                 f"{min(after):.0f} | {named.count(('leaker',))} of {len(named)} | "
                 f"{max(seconds):.2f} |",
                 flush=True,

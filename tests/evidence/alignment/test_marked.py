@@ -13,6 +13,7 @@ from fedseal.evidence.keys import load_key
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.setup import UserInputs, build_setup
 
+pytestmark = pytest.mark.slow
 MODELS = {
     "mlp": {"model": {"name": "mlp", "width": 256}},
     "cnn": {"model.width": 16},

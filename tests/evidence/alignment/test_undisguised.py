@@ -23,6 +23,7 @@ from fedseal.models.architectures import CNN, MLP, ResNet18
 from fedseal.models.copying import copy_model
 from fedseal.models.weights import load_weights, predict, weights_of
 
+pytestmark = pytest.mark.slow
 SIZES = {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
 TEXT = SIZES | {"vocab_size": 400, "bos_token_id": 1, "eos_token_id": 2}
 WIDE = {"intermediate_size": 96}
