@@ -59,7 +59,9 @@ def issuing(folder):
     )
     print(f"  the first copy, which also hashes and stores the model: {first:.3f} s")
     task, keeper = Images("fashion-mnist"), TimedKeeper(folder / "cnn")
-    task.rounds = 3
+    task.rounds, task.chosen = 1, 1
+    federate(task, 0)  # torch loads more of itself at the first step
+    task.rounds, task.chosen = 3, 10
     total = timed(lambda: federate(task, 0, keeper))[1]
     print(f"issuing and restoring add {keeper.spent / (total - keeper.spent):.1%} to a round")
 

@@ -18,7 +18,7 @@ from fedseal.disputes.judging import judge
 from fedseal.disputes.leak_grounds import IssuedCopy, LeakGrounds
 from fedseal.evidence.keys import public_key
 from fedseal.evidence.statistics import explained_by_base
-from fedseal.fingerprints.issuing import marked_tensors
+from fedseal.fingerprints.copies import marked_tensors
 from fedseal.fingerprints.marking import Marking, model_hash, plan_marking, tensor_hashes
 from fedseal.marks.challenge import Challenge
 from fedseal.marks.placement import private_mark

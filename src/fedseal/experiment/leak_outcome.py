@@ -8,8 +8,8 @@ from fedseal.attacks.context import AttackedModel
 from fedseal.errors import CannotCheck
 from fedseal.evidence.suspects import open_suspect
 from fedseal.fingerprints.by_weights import trace_weights
+from fedseal.fingerprints.copies import marked_tensors
 from fedseal.fingerprints.folder import KeeperFolder
-from fedseal.fingerprints.issuing import marked_tensors
 from fedseal.models.weights import Weights
 
 _LAST_ROUNDS = 10

@@ -5,13 +5,14 @@ import math
 import os
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from fedseal.errors import FedsealError, nearest
 from fedseal.fingerprints.calibration import highest_strength
+from fedseal.fingerprints.copies import lacks_offset, marked_tensors, precise, without_offsets
 from fedseal.fingerprints.folder import IssuedModel
 from fedseal.fingerprints.marking import (
     Marking,
@@ -20,13 +21,13 @@ from fedseal.fingerprints.marking import (
     require_numbers,
     tensor_hashes,
 )
-from fedseal.fingerprints.offsets import CHUNK, NoiseStream, with_offset
 from fedseal.fingerprints.writing import WritableFolder
 from fedseal.models.weights import Weights
 from fedseal.storage import as_path
 
 log = logging.getLogger("fedseal")
 MAX_NAME_LENGTH = 200
+_KEPT_COPIES_BYTES = 64 << 20
 
 
 @dataclass
@@ -38,6 +39,8 @@ class _Hashed:
     sha256: str
     marking: Marking | None = None
     strength: float | None = None
+    copies: dict[tuple[str, str], Weights] = field(default_factory=dict)
+    """By marking and recipient, while they are small, so that restoring need not remake them."""
 
 
 class Fingerprinter:
@@ -78,12 +81,15 @@ class Fingerprinter:
         """The recipient's own copy. `round` is by default the model's place in the record."""
         recipient = recipient_name(to)
         with self._kept.locked():
-            model = self._stored(weights)
+            hashed = self._hashed(weights)
+            model = self._stored(hashed, weights)
             if recipient not in model.recipients:
                 place = list(self._kept.models).index(model.marking.id) + 1
                 number = place if round is None else int(round)
                 self._kept.add(event="issued", model=model.marking.id, to=recipient, round=number)
         marked = marked_tensors(weights, model.marking, self._kept.secret_of(recipient))
+        if (len(hashed.copies) + 1) * sum(t.nbytes for t in marked.values()) <= _KEPT_COPIES_BYTES:
+            hashed.copies[model.marking.id, recipient] = {n: t.clone() for n, t in marked.items()}
         return {n: marked[n] if n in marked else t.detach().clone() for n, t in weights.items()}
 
     def restore(
@@ -101,28 +107,20 @@ class Fingerprinter:
         total = sum(senders.values())
         if not 0 < total < math.inf:
             raise FedsealError("The senders' weights must add up to a number above 0.")
+        hashed = self._hashed(sent)
         copies: Weights = {}
         for sender, weight in senders.items():
             name = recipient_name(sender)
-            marking = self._sent_to(name, sent).marking
-            for key, copy in marked_tensors(sent, marking, self._kept.secret_of(name)).items():
-                part = copy if len(senders) == 1 else _precise(copy) * (weight / total)
+            marking = self._sent_to(name, hashed).marking
+            own = hashed.copies.get((marking.id, name))
+            for key, copy in (
+                own or marked_tensors(sent, marking, self._kept.secret_of(name))
+            ).items():
+                part = copy if len(senders) == 1 else precise(copy) * (weight / total)
                 copies[key] = copies[key] + part if key in copies else part
-        restored = dict(mean)
-        for key in copies.keys() & mean.keys():
-            upload = mean[key].detach()
-            if upload.shape != sent[key].shape or not upload.is_floating_point():
-                raise FedsealError(
-                    f"The upload's {key} is {upload.dtype} of shape {tuple(upload.shape)}, and "
-                    f"{sent[key].dtype} of shape {tuple(sent[key].shape)} was sent."
-                )
-            # In this order, a tensor that the sender left alone comes back exactly.
-            move = _precise(upload) - copies[key].to(upload.device)
-            restored[key] = move.add_(sent[key].detach().to(upload.device)).to(upload.dtype)
-        if not copies.keys() & mean.keys():
-            raise FedsealError(f"The upload has none of the tensors sent, such as {min(copies)}.")
+        restored = without_offsets(mean, copies, sent)
         largest = max(copies.keys() & mean.keys(), key=lambda key: copies[key].numel())
-        if not self._has_warned and _lacks_offset(mean[largest], copies[largest], sent[largest]):
+        if not self._has_warned and lacks_offset(mean[largest], copies[largest], sent[largest]):
             self._has_warned = True
             log.warning(
                 "An upload has lost most of its offset, so taking that off adds noise. A client "
@@ -159,16 +157,17 @@ class Fingerprinter:
     def remember(self, weights: Mapping[str, Tensor]) -> None:
         """Store a model that uploads went into, if others may see it without its being issued."""
         with self._kept.locked():
-            self._stored(weights)
+            self._stored(self._hashed(weights), weights)
 
     def _hashed(self, weights: Mapping[str, Tensor]) -> _Hashed:
         _require_tensors(weights)
-        if self._last is None or not _same(self._last.weights, weights):
+        last = self._last  # another thread may replace it
+        if last is None or not _same(last.weights, weights):
             require_numbers(weights, "the model")
             own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
             hashes = tensor_hashes(own)
-            self._last = _Hashed(own, hashes, model_hash(hashes))
-        return self._last
+            last = self._last = _Hashed(own, hashes, model_hash(hashes))
+        return last
 
     def _frozen_in(self, weights: Mapping[str, Tensor]) -> list[str]:
         fixed = [
@@ -176,17 +175,17 @@ class Fingerprinter:
         ]
         return [*self._frozen, *(fixed if len(fixed) < len(weights) else [])]
 
-    def _stored(self, weights: Mapping[str, Tensor]) -> IssuedModel:
-        hashed, kept = self._hashed(weights), self._kept
+    def _stored(self, hashed: _Hashed, weights: Mapping[str, Tensor]) -> IssuedModel:
+        kept = self._kept
         strength = kept.settings.get("strength")
         if hashed.marking is None or hashed.strength != strength:
             frozen, hashed.strength = self._frozen_in(weights), strength
             hashed.marking = plan_marking(hashed.weights, hashed.hashes, strength, frozen)
         return kept.store(hashed.weights, hashed.marking)
 
-    def _sent_to(self, sender: str, sent: Mapping[str, Tensor]) -> IssuedModel:
-        with self._kept.locked():
-            hashed = self._hashed(sent)
+    def _sent_to(self, sender: str, hashed: _Hashed) -> IssuedModel:
+        if not (hashed.marking and (hashed.marking.id, sender) in hashed.copies):
+            self._kept.catch_up()  # another process may have issued the copy
         models = [m for m in self._kept.models.values() if m.marking.sha256 == hashed.sha256]
         own = [model for model in models if sender in model.recipients]
         if own:
@@ -203,18 +202,6 @@ class Fingerprinter:
             f"'{sender}' was issued no copy of this model. As `sent`, give the unmarked weights "
             "that went into issue(), as they were then."
         )
-
-
-def marked_tensors(weights: Mapping[str, Tensor], marking: Marking, secret: bytes) -> Weights:
-    """Those tensors of a recipient's copy that have an offset."""
-    copy = {}
-    for name, scale in marking.scales.items():
-        tensor, stream = weights[name].detach(), NoiseStream(secret, marking.id, name)
-        copy[name] = with_offset(tensor.cpu().contiguous(), scale, stream).to(tensor.device)
-    for name, first in marking.ties.items():
-        shared = weights[name].data_ptr() == weights[first].data_ptr()
-        copy[name] = copy[first] if shared else copy[first].to(weights[name].device, copy=True)
-    return copy
 
 
 def recipient_name(given: str) -> str:
@@ -241,14 +228,3 @@ def _same(first: Weights, second: Mapping[str, Tensor]) -> bool:
         tensor.dtype == second[name].dtype and torch.equal(tensor, second[name].cpu())
         for name, tensor in first.items()
     )
-
-
-def _lacks_offset(upload: Tensor, copy: Tensor, sent: Tensor) -> bool:
-    upload, copy, sent = (t.detach().flatten()[:CHUNK].cpu().double() for t in (upload, copy, sent))
-    offset, move = copy - sent, upload - sent
-    doubt = 4 * move.norm() * offset.norm() / math.sqrt(len(offset))
-    return bool(move @ offset + doubt < offset @ offset / 2)
-
-
-def _precise(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

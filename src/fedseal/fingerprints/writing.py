@@ -42,6 +42,10 @@ class WritableFolder(KeeperFolder):
             self.refresh()
             yield
 
+    def catch_up(self) -> None:
+        with _holding(self._lock, self.path):
+            self.refresh()
+
     def add(self, **entry: object) -> None:
         self.record.append(entry)
         self.refresh()
