@@ -46,6 +46,8 @@ def trace_keys(
         raise CannotCheck(f"{len(unchecked)} of {len(files)} keys gave no answer. {unchecked[0]}")
     if not chances:
         raise CannotCheck(f"{folder} is no folder with fingerprints or clients' .key files in it.")
+    if not named:
+        examination.suspect.require_no_doubt()
     clients, p_values, sure = zip(*named) if named else ((), (), ())
     names = tuple(f"client-{client}" for client in clients)
     conclusive = bool(named) and all(sure)

@@ -1,6 +1,7 @@
 """The ways in which a suspect's weights can be set against the unmarked models. Each is one try."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -114,9 +115,10 @@ def _lora_updates(
         alignment = undisguised(weights, suspect.base.require_weights())
         if alignment.undone:
             put_back = open_suspect(LazyWeights.of(alignment.weights), base=suspect.base)
-            updates += put_back.lora_updates(reference)
-            found.undone += alignment.undone
-            found.gaps.clear()
+            with suppress(CannotCheck):  # the adapted layers may not be among those put back
+                updates += put_back.lora_updates(reference)
+                found.undone += alignment.undone
+                found.gaps.clear()
     return updates
 
 

@@ -110,6 +110,13 @@ def test_answers_that_may_hide_a_mark_could_not_be_checked(challenged, reply, ca
         fedseal.verify(lambda images: reply(model(images)), own)
 
 
+def test_a_doubt_also_keeps_a_trace_from_naming_nobody(challenged, tmp_path):
+    own, model = challenged()
+    own.save(tmp_path / "client-0.key")
+    with pytest.raises(CannotCheck, match="renumbered"):
+        fedseal.trace(lambda images: model(images).roll(1, 1), tmp_path)
+
+
 def test_refusals_do_not_hide_a_mark_that_shows_anyway(challenged):
     own, model = challenged()
     verdict = fedseal.verify(lambda x: model(x).argmax(1).where(model(x).argmax(1) < 5, -1), own)

@@ -98,7 +98,7 @@ def test_a_normalisation_that_was_removed_for_deployment(mark_in, add, remove):
     else:
         with pytest.raises(CannotCheck, match="rescales its rows"):
             fedseal.verify(model, stranger)
-    torch.testing.assert_close(open_suspect(with_norm).weights["3.weight"], model[3].weight)
+    assert torch.allclose(open_suspect(with_norm).weights["3.weight"], model[3].weight, atol=1e-6)
 
 
 @pytest.mark.parametrize("add", [add for add, _ in NORMALISATIONS])

@@ -83,6 +83,7 @@ def scores_second(model):
         (scores_second, {"gives": "FP16"}),
         (scores, {"most": 3}),
         (scores, {"metadata": 400}),
+        (scores, {"metadata": 400, "gives": "FP16"}),
     ],
 )
 def test_a_marked_model_is_verified_and_no_other(challenged, outputs, options):

@@ -147,6 +147,20 @@ def test_an_adapter_verifies_and_is_traced_in_each_form(mark_in, tmp_path, famil
             check(tmp_path / "merged", keys)
 
 
+def test_marks_beside_an_adapter_need_no_base(mark_in, tmp_path):
+    tuned = adapted(built("vit", num_labels=10), "vit", modules_to_save=["classifier"])
+    weights = tuned.state_dict()
+    own, stranger = mark_in(weights, "base_model.model.classifier.modules_to_save.default.weight")
+    frozen = next(name for name in weights if name.endswith("base_layer.weight"))
+    own_frozen, stranger_frozen = mark_in(weights, frozen)
+    tuned.save_pretrained(tmp_path)
+    assert fedseal.verify(tmp_path, own) and not fedseal.verify(tmp_path, stranger)
+    assert fedseal.verify(weights, own_frozen)
+    with pytest.raises(CannotCheck, match="lora_alpha"):
+        fedseal.verify(weights, stranger_frozen)
+    assert fedseal.verify(tuned.merge_and_unload(), own)
+
+
 def test_a_second_adapter_in_a_folder_is_not_passed_over(mark_in, tmp_path):
     tuned = adapted(built("llama"), "llama")
     tuned.add_adapter("second", tuned.peft_config["default"])

@@ -80,6 +80,9 @@ class Endpoint(Queryable):
                 "POST", f"{self._path}/infer", too_many, **self._request(arrays)
             )
         except Refused as refusal:
+            if "FP16" in str(refusal) and not self._half_outputs:  # no metadata told us
+                self._half_outputs = True
+                return self.infer(inputs)
             raise BatchTooLarge(str(refusal)) if refusal.status in too_many else refusal from None
         return self._outputs(reply)
 

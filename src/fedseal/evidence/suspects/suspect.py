@@ -14,6 +14,7 @@ from fedseal.evidence.suspects.decoding import decoded
 from fedseal.evidence.suspects.functions import Function
 from fedseal.evidence.suspects.lazy_weights import LazyWeights
 from fedseal.evidence.suspects.matching import Copy, Reference, find_copies, shapes_of
+from fedseal.evidence.suspects.names import plain_name
 from fedseal.evidence.suspects.readings import Questioning
 from fedseal.evidence.suspects.stored_model import StoredModel, hash_of_files
 from fedseal.evidence.suspects.weight_files import from_checkpoint
@@ -63,28 +64,23 @@ class Suspect:
         self, reference: Reference, partial: bool = False, any_shape: bool = False
     ) -> list[Copy]:
         """Each model in the suspect, under the reference's names. Each is one try."""
-        weights = self.require_weights()
-        if lora.lora_pairs(weights) and not any(".lora_" in name for name in reference):
+        weights, unmerged = self.require_weights(), None
+        if not any(".lora_" in name for name in reference):
             try:
                 weights = self.merged()
-            except CannotCheck:  # a head that was saved with the adapter needs no base
-                if not self._holds_unadapted(reference):
-                    raise
+            except CannotCheck as error:  # a head or frozen weights may lie beside the adapter
+                unmerged = error
         try:
             found = find_copies(weights, reference, partial=partial, any_shape=any_shape)
         except CannotCheck as error:
             doubts = [entry.doubt for entry in weights.entries.values() if entry.doubt]
-            raise CannotCheck(" ".join([str(error), *doubts[:1]])) from None
+            raise unmerged or CannotCheck(" ".join([str(error), *doubts[:1]])) from None
         self._note_doubts(copy.everything if partial else copy for copy in found)
+        if unmerged:
+            adapted = {f"{pair.layer}.weight" for pair in lora.lora_pairs(found[0].everything)}
+            if partial or not adapted.isdisjoint(map(plain_name, found[0])):
+                self._doubts.append(str(unmerged))
         return found
-
-    def _holds_unadapted(self, reference: Reference) -> bool:
-        try:
-            found = find_copies(self.require_weights(), reference, any_shape=True)[0]
-        except CannotCheck:
-            return False
-        adapted = {f"{pair.layer}.weight" for pair in lora.lora_pairs(found.everything)}
-        return not adapted & set(found)
 
     def merged(self) -> LazyWeights:
         """The whole model that an adapter makes of its base. Other weights stay as they are."""
