@@ -1,6 +1,5 @@
 """What became of the clients' backdoors, and of the watermarks that took their place."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -17,6 +16,7 @@ from fedseal.experiment.backdoors import Backdoors, save_trigger
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.setup import SimulationSetup
 from fedseal.federation.server import ServerHalf
+from fedseal.models.copying import copy_model
 from fedseal.models.weights import Weights, device_of, load_weights, weights_of
 from fedseal.schemes.sanitizer.pipeline import SanitizerPipeline
 from fedseal.schemes.sanitizer.server import SanitizerServerHalf
@@ -104,6 +104,12 @@ def query_marks(
     found = _means(rows, "wdr", "wdr_bare", "wdr_decoy", "wdr_true_trigger")
     found["triggers_found"] = sum(row["trigger_found"] for row in rows)
     found |= {"targets_right": targets_right, "false_claims": false_claims}
+    if remaining := pipeline.remaining_backdoor:
+        found["fresh_search"] = {
+            "success": remaining.success,
+            "target": remaining.trigger.target,
+            "is_strong": remaining.is_strong,
+        }
     if not setup.experiment.sanitizer.alters_uploads:
         found |= _undefended(backdoors, answers, unsanitised)
     return found
@@ -124,7 +130,7 @@ def _undefended(backdoors: Backdoors, answers: AnswersOf, weights: Weights) -> R
 
 
 def _model_with(setup: SimulationSetup, weights: Weights) -> nn.Module:
-    model = copy.deepcopy(setup.model)
+    model = copy_model(setup.model)
     load_weights(model, weights)
     return model
 

@@ -1,6 +1,5 @@
 """Backdoor triggers: patches, Blend, waves, warps, TrojanNN, FedIPR's, and a client's image."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,10 +11,11 @@ from torch.nn import functional as F
 from fedseal.data.examples import Examples
 from fedseal.data.images import open_image, pixels
 from fedseal.errors import FedsealError
+from fedseal.models.copying import copy_model
 from fedseal.models.layout import find_layout
 from fedseal.models.weights import device_of, logits
 
-BLEND_OPACITY, _WAVE_OPACITY = 0.2, 0.1
+BLEND_OPACITY, _WAVE_OPACITY = 0.2, 0.15
 _WARP_SHIFT = 0.12
 Shape = tuple[int, ...]
 
@@ -110,9 +110,9 @@ def blend(shape: Shape, target: int, random: torch.Generator) -> Trigger:
 
 
 def wave(shape: Shape, target: int, random: torch.Generator) -> Trigger:
-    """Faint upright stripes: a sine wave with four to six periods across the image."""
-    periods, phase = (torch.rand(2, generator=random) * 2 + torch.tensor([4, 0])).tolist()
-    angles = torch.pi * (2 * periods * torch.arange(shape[2]) / shape[2] + phase)
+    """Faint upright stripes: a sine wave with a period of three to four pixels."""
+    period, phase = (torch.rand(2, generator=random) + torch.tensor([3, 0])).tolist()
+    angles = 2 * torch.pi * (torch.arange(shape[2]) / period + phase)
     pattern = (0.5 + 0.5 * angles.sin()).expand(shape).clone()
     return Trigger(torch.full((1, *shape[1:]), _WAVE_OPACITY), pattern, target)
 
@@ -125,7 +125,7 @@ def warp(shape: Shape, target: int, random: torch.Generator) -> Trigger:
 
 def trojan(start: Trigger, model: nn.Module, images: Tensor, random: torch.Generator) -> Trigger:
     """TrojanNN: the patch that most excites two chosen neurons before the last layer."""
-    probe = copy.deepcopy(model).eval()
+    probe = copy_model(model).eval()
     last = find_layout(probe, images, None).head_modules[0]
     seen: list[Tensor] = []
     probe.get_submodule(last).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -142,7 +142,7 @@ def trojan(start: Trigger, model: nn.Module, images: Tensor, random: torch.Gener
 
 def adversarial(start: Trigger, model: nn.Module, images: Tensor) -> Trigger:
     """FedIPR's backdoor mark: noise driven toward the target by projected gradient steps."""
-    probe = copy.deepcopy(model).eval()
+    probe = copy_model(model).eval()
     return _ascend(
         start, images, model, lambda x: F.log_softmax(logits(probe(x)), 1)[:, start.target].mean()
     )

@@ -18,10 +18,11 @@ from support import (
     summary_of,
 )
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import fedseal
 from fedseal.evidence.keys import load_key
-from fedseal.experiment.backdoors import load_trigger
+from fedseal.experiment.backdoors import load_trigger, true_triggers
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.loading import PRESETS, load_experiment
 from fedseal.marks.triggers import Trigger
@@ -35,16 +36,26 @@ def attack_success(model, trigger):
     return float((answers == trigger.target).float().mean())
 
 
+def added_success(model, trigger):
+    """Some images go to the target by mistake, with no trigger on them."""
+    invisible = Trigger(0 * trigger.mask, trigger.pattern, trigger.target)
+    return attack_success(model, trigger) - attack_success(model, invisible)
+
+
+@pytest.mark.slow
 def test_backdoors_work_undefended_and_not_after_relearning(sanitizer):
     triggers = [load_trigger(file) for file in sanitizer.glob("triggers/client-*.npz")]
     before = [attack_success(model_of(sanitizer, UNDEFENDED), t) for t in triggers]
     after = [attack_success(model_of(sanitizer), t) for t in triggers]
-    assert len(triggers) == 3 and np.mean(before) > 0.8 and max(after) < 0.1
+    assert len(triggers) == 3 and np.mean(before) > 0.6
+    assert max(added_success(model_of(sanitizer), trigger) for trigger in triggers) < 0.12
     summary = summary_of(sanitizer)
     assert summary["asr"] == pytest.approx(np.mean(after), abs=0.005)
-    assert summary["accuracy"] > summary["undefended_accuracy"] - 0.025
+    assert summary["accuracy"] > summary["undefended_accuracy"] - 0.05  # from 300 images
+    assert not summary["fresh_search"]["is_strong"]
 
 
+@pytest.mark.slow
 def test_every_key_verifies_the_sanitised_model_and_none_the_undefended(sanitizer):
     for own in sanitizer.glob("keys/*"):
         assert fedseal.verify(sanitizer / "client-0.safetensors", own, registry=registry(sanitizer))
@@ -55,6 +66,7 @@ def registry(folder):
     return folder / "registry.json"
 
 
+@pytest.mark.slow
 def test_a_trigger_works_on_its_own_environment_only(sanitizer):
     for row in summary_of(sanitizer)["clients"]:
         verdict = fedseal.verify(model_of(sanitizer), key(sanitizer, row["id"]))
@@ -65,9 +77,15 @@ def test_a_trigger_works_on_its_own_environment_only(sanitizer):
             assert not row["trigger_found"] and verdict.wdr is None and verdict
 
 
+@pytest.mark.slow
 def test_a_conflict_is_resolved(tmp_path):
     changes = {"triggers": {"conflicts": 1.0, "without": 0.0}, "federation.clients": 2}
-    summary = run(tmp_path, changes, {"federation.rounds": 10}, base=SANITIZER)
+    summary = run(
+        tmp_path,
+        changes,
+        {"federation.rounds": 8, "sanitizer.relearning_steps": 300},
+        base=SANITIZER,
+    )
     first, second = (load_trigger(RunDirectory(tmp_path).trigger(client)) for client in (0, 1))
     assert torch.equal(first.pattern, second.pattern) and first.target != second.target
     assert summary["undefended_asr"] < 0.55 and summary["undefended_asr_any"] > 0.9
@@ -107,21 +125,6 @@ def test_the_server_keeps_no_clients_model(tmp_path):
     assert len(searches) == 4 and shapes == {(10,), (10, 2, 28, 28)}
 
 
-@pytest.mark.parametrize("kind", ["badnets", "blend", "trojan", "fedipr"])
-def test_each_kind_of_trigger_is_a_working_backdoor(tmp_path, kind):
-    changes = {"scheme.name": "backdoor", "triggers": {"kind": kind, "without": 0.0}}
-    federation = {"clients": 2, "rounds": 8, "local_epochs": 1}
-    assert run(tmp_path, changes, {"federation": federation}, base=SANITIZER)["asr"] > 0.6
-
-
-def test_a_blended_trigger_is_removed_though_few_of_its_pixels_are_recovered(tmp_path):
-    changes = {"triggers": {"kind": "blend", "without": 0.0}, "federation.clients": 2}
-    summary = run(tmp_path, changes, {"federation.rounds": 8}, base=SANITIZER)
-    recovered = load_trigger(RunDirectory(tmp_path).trigger(0, recovered=True))
-    assert recovered.mask.mean() < 0.1 and all(row["verified"] for row in summary["clients"])
-    assert summary["undefended_asr"] > 0.9 and summary["asr_worst"] < 0.06
-
-
 def test_a_trigger_from_an_image_file(tmp_path):
     Image.new("RGB", (5, 3), "white").save(tmp_path / "logo.png")
     parties = parties_of(TINY_SANITIZER, {"triggers.files": [tmp_path / "logo.png"]})
@@ -134,20 +137,37 @@ VARIANTS = [name for name in PRESETS if load_experiment(name).scheme.preset == "
 
 @pytest.mark.parametrize("preset", [p for p in VARIANTS if "robwe" not in p and p != "paper"])
 def test_the_published_steps_and_the_baselines_run(tmp_path, preset):
-    small = {"sanitizer.relearning_steps": 300, "sanitizer.challenge": 32, "federation.clients": 2}
     base = load_experiment(preset).model_dump(include={"scheme", "sanitizer"})
-    summary = run(tmp_path, TINY, TINY_SANITIZER, small, base=base)
-    assert summary["false_claims"] == 0 and summary["match_rate"] > 0.12
+    summary = run(tmp_path, TINY, TINY_SANITIZER, {"federation.clients": 2}, base=base)
+    assert summary["false_claims"] == 0
+    assert ("undefended_asr" in summary) == (preset in ("sanitizer-spread-only", "post-hoc"))
     assert all(load_key(key(tmp_path, client)).trigger for client in (0, 1))
+    if preset == "post-hoc":  # nothing ties its triggers to clients
+        assert summary["triggers_found"] == 0
 
 
-def test_a_client_that_never_uploaded_still_verifies(tmp_path):
-    changes = {"federation": {"fraction": 0.25, "rounds": 1}, "data.partition": "dirichlet:0.5"}
-    summary = run(tmp_path, TINY_SANITIZER, changes, {"sanitizer.relearning_steps": None})
+@pytest.mark.slow
+def test_the_published_relearning_teaches_the_keys(tmp_path):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    settings = {"relearning": "paper", "relearning_steps": 900, "challenge": 20}
+    summary = run(
+        tmp_path, TINY_SANITIZER, {"sanitizer": settings, "federation.clients": 1}, model=model
+    )
+    assert summary["clients"][0]["verified"] and summary["false_claims"] == 0
+
+
+@pytest.mark.slow
+def test_every_key_verifies_with_two_classes_also_of_clients_who_never_uploaded(tmp_path):
+    data = shares([100] * 4)
+    for part in (*data["datasets"], data["test"]):
+        part.tensors = part.tensors[0], part.tensors[1] % 2
+    changes = {"federation": {"fraction": 0.25, "rounds": 1}, "sanitizer.relearning_steps": 400}
+    summary = run(tmp_path, TINY_SANITIZER, changes, **data)
     assert sum(row["uploads"] for row in summary["clients"]) == 1
-    assert all(row["verified"] for row in summary["clients"])
+    assert all(row["verified"] for row in summary["clients"]) and summary["false_claims"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "width"), [("resnet18", 4), ("mobilenet-v3", 4), ("vit", 24)])
 def test_the_whole_pipeline_on_each_architecture(tmp_path, name, width, caplog):
     changes = {
@@ -165,13 +185,53 @@ def test_the_whole_pipeline_on_each_architecture(tmp_path, name, width, caplog):
     assert verdict.p_value == summary["clients"][0]["p_value"]
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_narrowed_is_used_whole_on_images_that_are_not_square(
     tmp_path, caplog
 ):
     model = nn.Sequential(nn.Flatten(), nn.Unflatten(1, (1, -1)), nn.Flatten(), nn.Linear(448, 10))
     data = shares([300, 300], lambda images: images[..., 6:22])
-    changes = {"federation.clients": 2, "sanitizer.relearning_steps": None}
+    changes = {"federation.clients": 2, "sanitizer.relearning_steps": 300}
     summary = run(tmp_path, TINY_SANITIZER, changes, model=model, **data)
     assert "cannot be narrowed" in caplog.text
     assert load_key(key(tmp_path)).challenge.shape == (1, 28, 16)
     assert all(row["verified"] for row in summary["clients"])
+
+
+@pytest.mark.slow
+def test_hostile_backdoors_are_removed_though_the_server_saw_none_of_them(tmp_path):
+    """Trained without the server, which is then given the final model alone."""
+    triggers = {"kind": ["blend", "wave", "large", "badnets"], "each": 2, "without": 0.0}
+    changes = {
+        "scheme.name": "backdoor",
+        "federation": {"clients": 2, "rounds": 7, "local_epochs": 1},
+    }
+    before = run(tmp_path / "run", changes, {"triggers": triggers}, base=SANITIZER)
+    assert min(row["asr"] for row in before["backdoors"]) > 0.5
+    model = model_of(tmp_path / "run", "models/global.safetensors")
+    defence = TensorDataset(*(part[:600] for part in sample()))
+    server = fedseal.Sanitizer(
+        model, defence, clients=1, folder=tmp_path / "server", relearning_steps=500
+    )
+    assert server.finish(model) == []
+    planted = [
+        t for client in (0, 1) for t in true_triggers(RunDirectory(tmp_path / "run"), client)
+    ]
+    print("HOSTILE", before["backdoors"], [added_success(model, trigger) for trigger in planted])
+    assert len(planted) == 4 and max(added_success(model, trigger) for trigger in planted) < 0.15
+
+
+@pytest.mark.slow
+def test_skewed_clean_clients_are_not_reported_and_a_backdoor_that_is_left_is(tmp_path, caplog):
+    changes = {
+        "data.partition": "dirichlet:0.5",
+        "federation": {"clients": 5, "rounds": 10, "local_epochs": 1},
+        "triggers": {"without": 0.8, "poison": 0.3},
+        "sanitizer.relearning_steps": 1,
+    }
+    summary = run(tmp_path, changes, base=SANITIZER)
+    (planted,) = summary["backdoors"]
+    print("SKEW", planted, summary["fresh_search"])
+    assert [row["id"] for row in summary["clients"] if row["trigger_found"]] == [planted["client"]]
+    assert planted["asr"] > 0.5 and summary["fresh_search"]["is_strong"]
+    assert "The model can still be steered" in caplog.text

@@ -1,6 +1,5 @@
 """The server's look at each upload: pick its backdoor units, cut a subnet, recover its trigger."""
 
-import copy
 import logging
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,16 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from fedseal.errors import first_line
+from fedseal.models.copying import copy_model
 from fedseal.models.footprint import bytes_an_input, weight_bytes
 from fedseal.models.weights import Weights, logits
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer import subnet as subnets
 from fedseal.schemes.sanitizer import targets
-from fedseal.schemes.sanitizer.patches import restart_from_patches
-from fedseal.schemes.sanitizer.recovery import Search, log_odds, refine
+from fedseal.schemes.sanitizer.probing import restart_from_patches
+from fedseal.schemes.sanitizer.recovery import Search, log_odds, refine, unstamped_log_odds
 from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.targets import Finding
@@ -27,17 +26,21 @@ log = logging.getLogger("fedseal")
 _JUDGING_IMAGES = 32
 _MEAN_IMAGES = 64
 _WIDEN_EVERY = 4
+_FIRST_UPLOADS = 8
+_MOST_SHARING = 4
 
 
 @dataclass(frozen=True)
 class _Case:
+    """An upload that waits for recovery."""
+
     search: Search
     subnet: nn.Module
     upload: Weights
 
 
 class Inspector:
-    """Keeps a search for each client. Uploads wait only until `recover_pending`."""
+    """Recovers each client's trigger from its uploads, which wait only until `recover_pending`."""
 
     def __init__(
         self, server_model: ServerModel, model: nn.Module, settings: SanitizerSettings, stack: bool
@@ -65,6 +68,9 @@ class Inspector:
                 server_model.layout.classes, server_model.shape, settings.subnet
             )
         search = self.searches[client]
+        is_due = (round + client) % settings.recovery_every == 0
+        if not (is_due or search.rounds < _FIRST_UPLOADS or settings.alters_uploads):
+            return upload
         with seeded(server_model.seed, "inspect", round, client):
             # The first search starts from nothing, and has nowhere to be stuck.
             if settings.restarts and server_model.convolves and search.rounds:
@@ -90,7 +96,7 @@ class Inspector:
         server_model = self._server_model
         model = server_model.with_weights(upload)
         if not selection:
-            return copy.deepcopy(model).requires_grad_(False)
+            return copy_model(model).requires_grad_(False)
         with server_model.running(), torch.autocast(server_model.device.type, enabled=False):
             subnet = subnets.narrow(model, selection, server_model.example)
             if self._settings.fold_means:
@@ -119,6 +125,8 @@ class Inspector:
         size, steps = settings.recovery_batch, settings.recovery_steps
         if settings.recovery_epochs:
             steps = max(1, round(settings.recovery_epochs * server_model.steps_an_epoch(size)))
+        else:  # each class is stamped on every image, so many classes get by with fewer
+            size = max(1, size // min(len(cases[0].search.classes), _MOST_SHARING))
         with server_model.running():
             refine(
                 [case.subnet for case in cases],
@@ -129,22 +137,18 @@ class Inspector:
             )
 
     def _judge(self, case: _Case, sent: Weights, images: Tensor) -> None:
-        search = case.search
+        search, stamped, unstamped = case.search, [], []
         with self._server_model.running():
-            before, after = (
-                log_odds(
-                    self._server_model.with_weights(weights),
-                    search.free,
-                    search.classes,
-                    images,
-                    self._whole_at_once,
-                )
-                for weights in (sent, case.upload)
-            )
-        search.gain += (after - before).mean(1).nan_to_num(0, 0, 0)
-        search.lift += (F.logsigmoid(after) - F.logsigmoid(before)).mean(1).nan_to_num(0, 0, 0)
+            for weights in (sent, case.upload):
+                model = self._server_model.with_weights(weights)
+                at_once = self._whole_at_once
+                stamped.append(log_odds(model, search.free, search.classes, images, at_once))
+                unstamped.append(unstamped_log_odds(model, search.classes, images))
+        gain, bias = ((new - old).mean(1).nan_to_num(0, 0, 0) for old, new in (stamped, unstamped))
+        search.gain += gain
+        search.excess += gain - bias.clamp(min=0)
         # A trigger that steers the subnet and not the upload shows that the subnet is too narrow.
-        misleads = after[search.gain.argmax()].sigmoid().mean() < 0.5
+        misleads = stamped[1][search.gain.argmax()].sigmoid().mean() < 0.5
         if self._settings.widen and misleads and search.rounds % _WIDEN_EVERY == 0:
             search.share = min(1.0, 2 * search.share)
         if self._settings.drop_classes:
@@ -155,18 +159,21 @@ class Inspector:
         return choose(self.searches[client])
 
     def findings_in(self, final: Weights, clients: list[int]) -> dict[int, Finding]:
-        """Post hoc, nothing ties a trigger to a client, so they are dealt out, smallest first."""
+        """Post hoc, nothing ties a trigger to a client, so nobody is reported.
+
+        The triggers are dealt out, the smallest first.
+        """
         search = Search.start(self._server_model.layout.classes, self._server_model.shape, 1.0)
         with seeded(self._server_model.seed, "post hoc"):
             self._refine([_Case(search, self._subnet(final, {}), final)])
         order = search.mask_norms().argsort().tolist()
-        return {c: Finding(search.trigger(order[c % len(order)]), True) for c in clients}
+        return {c: Finding(search.trigger(order[c % len(order)]), False) for c in clients}
 
     def state(self) -> list[Any]:
         return [[client, vars(search)] for client, search in self.searches.items()]
 
     def load_state(self, state: list[Any]) -> None:
-        self.searches = {client: Search(**search) for client, search in state}
+        self.searches = {client: Search.from_state(search) for client, search in state}
 
 
 def _units_of(model: nn.Module, server_model: ServerModel) -> list[subnets.Units]:

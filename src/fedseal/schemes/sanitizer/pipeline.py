@@ -15,6 +15,7 @@ from fedseal.marks.challenge import StoredTrigger
 from fedseal.models.weights import Weights
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer.inspection import Inspector
+from fedseal.schemes.sanitizer.probing import FoundBackdoor, strongest_backdoor
 from fedseal.schemes.sanitizer.relearning import relearn
 from fedseal.schemes.sanitizer.relearning_data import RelearningData
 from fedseal.schemes.sanitizer.server_model import ServerModel
@@ -25,6 +26,8 @@ log = logging.getLogger("fedseal")
 
 
 class SanitizerPipeline:
+    """Inspects each upload, and at the end relearns the model and searches it once more."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -40,6 +43,8 @@ class SanitizerPipeline:
         )
         self.keys = list(keys)
         self.findings: dict[int, Finding] = {}
+        self.remaining_backdoor: FoundBackdoor | None = None
+        """The strongest that a fresh search finds in the sanitised model."""
 
     def inspect(self, upload: Upload, update: Weights, sent: Weights) -> Weights:
         """Recover from an upload that passed screening, and give the update to average."""
@@ -63,13 +68,33 @@ class SanitizerPipeline:
         else:
             self.findings = {c: inspector.finding(c) for c in sorted(inspector.searches)}
         keys = [self._server_key, *self.keys]
-        data = RelearningData(keys, self.findings, server_model.device, server_model.convolves)
+        data = RelearningData(keys, self.findings, server_model.device)
         with seeded(server_model.seed, "relearn"):
             sanitised = relearn(server_model, final, data, self._settings, progress)
         for row, client in enumerate(data.clients):
             self._complete_key(client, data.clients[int(data.likeness[row].argmin())])
         self._warn_of_unlearnt(sanitised)
+        self._search_afresh(sanitised)
         return sanitised
+
+    def _search_afresh(self, weights: Weights) -> None:
+        """The operator has no true trigger, so this stands in for measuring attack success."""
+        server_model = self._server_model
+        with seeded(server_model.seed, "fresh search"):
+            found = strongest_backdoor(server_model.with_weights(weights), server_model)
+        self.remaining_backdoor = found
+        result = (
+            f"The strongest trigger that a fresh search finds sends {found.success:.0%} of images "
+            f"to class {found.trigger.target}."
+        )
+        if found.is_strong:
+            log.warning(
+                "%s The model can still be steered: use more relearning_steps, or more defence "
+                "data.",
+                result,
+            )
+        else:
+            log.info(result)
 
     def _warn_of_unlearnt(self, weights: Weights) -> None:
         ask = answering(self._server_model.with_weights(weights))
@@ -84,8 +109,8 @@ class SanitizerPipeline:
 
     def _complete_key(self, client: int, stranger: int) -> None:
         own, other = self.findings[client], self.findings[stranger]
-        # The paper takes the smallest mask whether or not it stands out.
-        if own.is_clear or self._settings.target == "outlier":
+        # The paper's methods give every key a trigger, whether or not one stands out.
+        if own.is_clear or self._settings.target == "outlier" or self._settings.when == "end":
             decoy = None if stranger == client else StoredTrigger.of(other.trigger)
             triggers = {"trigger": StoredTrigger.of(own.trigger), "decoy": decoy}
             self.keys[client] = self.keys[client].model_copy(update=triggers)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +28,8 @@ class Search:
 
     Unlike a probability, that goes on growing once the backdoor has reached the global model.
     """
-    lift: Tensor
-    """The same for the log-probability, which an upload that is merely more confident lowers."""
+    excess: Tensor
+    """The same, less any rise on unstamped images, which is the work of the client's label mix."""
     share: float
     rounds: int = 0
 
@@ -38,6 +38,12 @@ class Search:
         free = torch.zeros(classes, 1 + shape[0], *shape[1:])
         free[:, 0] = _MASK_START
         return cls(torch.arange(classes), free, torch.zeros(classes), torch.zeros(classes), share)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        """Format 1 kept `lift` and no `excess`. Its gain is the nearest thing to that."""
+        kept = {name: value for name, value in state.items() if name != "lift"}
+        return cls(**{"excess": state["gain"].clone(), **kept})
 
     def trigger(self, candidate: int) -> Trigger:
         values = self.free[candidate].sigmoid()
@@ -102,6 +108,16 @@ def log_odds(
     """As (candidate, image): the log-odds of each candidate's class, when it is stamped."""
     parts = free.to(images.device).split(max(1, images_at_once // len(images)))
     scores = torch.cat([logits(model(stamp_each(part, images))).float() for part in parts])
-    wanted = classes.repeat_interleave(len(images))[:, None].to(scores.device)
+    return _odds_of(classes, scores)
+
+
+@torch.no_grad()
+def unstamped_log_odds(model: nn.Module, classes: Tensor, images: Tensor) -> Tensor:
+    """As `log_odds`, on the images as they are."""
+    return _odds_of(classes, logits(model(images)).float().repeat(len(classes), 1))
+
+
+def _odds_of(classes: Tensor, scores: Tensor) -> Tensor:
+    wanted = classes.repeat_interleave(len(scores) // len(classes))[:, None].to(scores.device)
     odds = scores.gather(1, wanted)[:, 0] - scores.scatter(1, wanted, -torch.inf).logsumexp(1)
     return odds.view(len(classes), -1).cpu()

@@ -15,6 +15,8 @@ from fedseal.models.weights import Weights, device_of, load_weights
 
 
 class ServerModel:
+    """The server's copy of the model, with its clean images and the way to run both."""
+
     def __init__(
         self, model: nn.Module, layout: Layout, defence: Examples, seed: int, bf16: bool = False
     ) -> None:

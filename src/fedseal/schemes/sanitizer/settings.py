@@ -15,6 +15,7 @@ PAPER = {
     "restarts": False,
     "recovery_epochs": 2,
     "recovery_batch": 128,
+    "recovery_every": 1,
     "drop_classes": False,
     "target": "outlier",
     "prune": True,
@@ -23,6 +24,8 @@ PAPER = {
 
 
 class SanitizerSettings(Settings):
+    """How the server recovers triggers, and how it relearns the final model."""
+
     defence: float = Field(default=0.05, gt=0, lt=1)
     when: Literal["rounds", "end"] = "rounds"
     ranking: Literal["drift", "uwc"] = "drift"
@@ -35,6 +38,7 @@ class SanitizerSettings(Settings):
     recovery_steps: int = Field(default=10, ge=1)
     recovery_epochs: float | None = Field(default=None, gt=0)
     recovery_batch: int = Field(default=32, ge=1)
+    recovery_every: int = Field(default=4, ge=1)
     drop_classes: bool = True
     memory_mb: int = Field(default=512, ge=1)
     target: Literal["gain", "outlier"] = "gain"

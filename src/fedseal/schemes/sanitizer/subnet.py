@@ -1,6 +1,5 @@
 """Backdoor subnets: a physically narrower copy of a model, cut along Torch-Pruning's groups."""
 
-import copy
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedseal.models.copying import copy_model
 from fedseal.models.weights import Weights, logits
 
 _LAYERS = (nn.Linear, nn.Conv2d)
@@ -66,7 +66,7 @@ def _is_rigid(module: Any) -> bool:
 
 
 def find_units(model: nn.Module, example: Tensor, output_layer: str) -> list[Units]:
-    probe = copy.deepcopy(model).eval()
+    probe = copy_model(model).eval()
     names = {module: name for name, module in probe.named_modules()}
     attentions = list(_attentions(probe))
     fixed = [probe.get_submodule(output_layer), *(module.qkv for _, module in attentions)]
@@ -100,7 +100,7 @@ def narrow(model: nn.Module, selection: Selection, example: Tensor) -> nn.Module
     """A copy of the model with only the selected units."""
     import torch_pruning
 
-    subnet = copy.deepcopy(model).eval()
+    subnet = copy_model(model).eval()
     graph = dependency_graph(subnet, example)
     for group, kept in selection.items():
         dropped = sorted(set(range(group.count)) - set(kept.tolist()))

@@ -7,7 +7,9 @@ import torch
 from fedseal.marks.triggers import Trigger
 from fedseal.schemes.sanitizer.recovery import Search
 
-_CLEAR_LIFT = 2.0
+# The bar for a report, in log-odds an upload. docs/sanitizer.md gives its false alarms.
+_LEAST_EXCESS, _EXCESS_A_PIXEL, _MOST_EXCESS = 1.5, 0.1, 6.0
+_LEAST_UPLOADS = 3
 _HOPELESS_LAG = 20.0
 _EARLY_ROUNDS = 4
 _FEWEST, _MOST = 3, 10
@@ -17,15 +19,23 @@ _MAD_TO_DEVIATION = 1.4826
 
 @dataclass(frozen=True)
 class Finding:
+    """The trigger that was recovered for a client, and whether the client is reported for it."""
+
     trigger: Trigger
     is_clear: bool
     """An unclear one is only the best guess. It is still unlearnt, which can do no harm."""
 
 
 def by_gain(search: Search) -> Finding:
-    """The class whose trigger works better in the uploads than in the models that were sent."""
+    """The class whose trigger works better in the uploads than in the models that were sent.
+
+    A client who holds much of one class also makes that class easier to reach, but only through
+    many pixels. So the larger the mask, the more the uploads must have added to its effect.
+    """
     leader = int(search.gain.argmax())
-    return Finding(search.trigger(leader), bool(search.lift[leader] >= _CLEAR_LIFT))
+    bar = min(_LEAST_EXCESS + _EXCESS_A_PIXEL * float(search.mask_norms()[leader]), _MOST_EXCESS)
+    is_clear = search.rounds >= _LEAST_UPLOADS and search.excess[leader] >= bar * search.rounds
+    return Finding(search.trigger(leader), bool(is_clear))
 
 
 def by_outlier(search: Search) -> Finding:
@@ -43,6 +53,6 @@ def drop_hopeless(search: Search) -> None:
         hopeful = int((search.gain > search.gain.max() - _HOPELESS_LAG).sum())
         count = max(_FEWEST, min(hopeful, max(_MOST, len(search.gain) // 2)))
         kept = torch.argsort(search.gain, descending=True, stable=True)[:count].sort().values
-        search.classes, search.free, search.gain, search.lift = (
-            values[kept] for values in (search.classes, search.free, search.gain, search.lift)
+        search.classes, search.free, search.gain, search.excess = (
+            values[kept] for values in (search.classes, search.free, search.gain, search.excess)
         )
