@@ -45,7 +45,7 @@ def test_cells_are_selected_repeated_shared_and_skipped(tmp_path):
     planned = cli("reproduce", "robwe-2", *options, "--plan").output
     assert "2 runs to do" in planned and not (tmp_path / "runs").exists()
     table = cli("reproduce", "robwe-2", *options).output
-    assert "| robwe | classes:4 | 50-bits | 98–100 / – | not run | 100.0 ± 0.0 /" in table
+    assert "| robwe | classes:4 | 50-bits | 98–100 / – | not run | 100.0 (100.0–100.0) /" in table
     for name in ("robwe-2", "robwe-fig3"):
         assert "0 runs to do" in cli("reproduce", name, *options).output
     assert len(list(tmp_path.glob("runs/*"))) == 2

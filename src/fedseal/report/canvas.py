@@ -24,6 +24,8 @@ _STYLE: dict[Any, Any] = {
 
 @dataclass(frozen=True)
 class Panel:
+    """A chart with its title and caption."""
+
     title: str
     caption: str
     draw: Draw

@@ -12,10 +12,11 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedseal.marks.triggers import Trigger
 from fedseal.report.canvas import BAD, GOOD
 from fedseal.report.view import RunView
 
-_MOST_IN_A_LEGEND = 12
+_MOST_IN_A_LEGEND, _MOST_TICKS = 12, 20
 _GROUPS = (("honest", False, GOOD), ("tamperers", True, BAD))
 
 
@@ -28,17 +29,36 @@ def _as_rates(axes: Axes) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1, symbol="%"))
 
 
-def curves(axes: Axes, lines: Mapping[str, tuple[RunView, str]], are_rates: bool = True) -> None:
+def curves(
+    axes: Axes, lines: Mapping[str, tuple[RunView, str]], are_rates: bool = True, axis: str = ""
+) -> None:
     """Each line is a run and the name of one of its metrics."""
     for label, (run, metric) in lines.items():
         points = [(m["round"], m[metric]) for m in run.metrics if m.get(metric) is not None]
         if points:
             axes.plot(*zip(*points), label=label, marker="." if len(points) < 20 else "")
-    _by_round(axes, "")
+    _by_round(axes, axis)
     if are_rates:
         _as_rates(axes)
         axes.set_ylim(0, 1.03)
     axes.legend()
+
+
+def before_and_after(axes: Axes, run: RunView) -> None:
+    """A line for each trigger, from its attack success without relearning to that with it."""
+    summary, rows = run.summary, run.summary["backdoors"]
+    places, after = range(len(rows)), [row["asr"] for row in rows]
+    axes.vlines(places, after, summary["undefended_asr_each"], color="lightgrey", zorder=1)
+    axes.scatter(places, summary["undefended_asr_each"], 24, BAD, label="before relearning")
+    if fresh := summary.get("undefended_asr_each_refreshed"):
+        axes.scatter(places, fresh, 24, BAD, marker="x", label="before, fresh BatchNorm")
+    axes.scatter(places, after, 24, GOOD, label="after")
+    shown = places[:: -(-len(rows) // _MOST_TICKS)]
+    axes.set_xticks(shown, [str(rows[place]["client"]) for place in shown])
+    axes.set(xlabel="trigger of client", ylabel="attack success", ylim=(-0.03, 1.03))
+    axes.set_xlim(-0.5, len(rows) - 0.5)
+    _as_rates(axes)
+    axes.legend(ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
 def label_mix(axes: Axes, run: RunView) -> None:
@@ -110,11 +130,17 @@ def pictures(axes: Axes, rows: Mapping[str, Sequence[Tensor]], columns: Sequence
 
 
 def trigger_rows(run: RunView, clients: Sequence[int]) -> dict[str, list[Tensor]]:
-    """Stamped on grey, where both light and dark pixels show."""
+    """Stamped on grey, where both light and dark pixels show, or if they warp, on a grid."""
     kinds = {"true": run.true_triggers, "recovered": run.recovered_triggers}
     grey = torch.full_like(next(iter(run.true_triggers.values())).pattern, 0.5)
+    grid = grey.clone()
+    grid[:, 2::4], grid[:, :, 2::4] = 0, 0
+
+    def picture(trigger: Trigger | None) -> Tensor:
+        return trigger.stamp((grey if trigger.flow is None else grid)[None])[0] if trigger else grey
+
     return {
-        name: [found[client].stamp(grey) if client in found else grey for client in clients]
+        name: [picture(found.get(client)) for client in clients]
         for name, found in kinds.items()
         if found
     }

@@ -14,6 +14,8 @@ _MOST_LISTED = 20
 
 @dataclass(frozen=True)
 class Headline:
+    """One finding of a run, as a sentence."""
+
     topic: str
     text: str
     is_bad: bool = False
@@ -29,40 +31,38 @@ def _clients(ids: list[int]) -> str:
 
 
 def headlines(summary: Summary) -> Iterator[Headline]:
-    accuracy = percent(summary["accuracy"])
     for name in ("loss", "metric"):
         if summary.get(name) is not None:
             yield Headline(name.capitalize(), f"{summary[name]:.4g} on the test set.")
-    if summary["accuracy"] is None:
-        pass
-    elif summary["head"]:
-        whole = percent(summary["accuracy_global"])
-        yield Headline(
-            "Accuracy", f"{accuracy} on clients' own label mixes, {whole} on all classes."
-        )
-    elif "undefended_accuracy" in summary:
-        yield Headline(
-            "Accuracy", f"{accuracy}; undefended, {percent(summary['undefended_accuracy'])}."
-        )
-    else:
-        yield Headline("Accuracy", f"{accuracy} on the test set.")
+    if summary["accuracy"] is not None:
+        yield Headline("Accuracy", _accuracy(summary))
     yield _verification(summary)
-    if summary["scheme"] == "robwe":
+    if summary["flagged"] or any("slice_match_rate" in row for row in summary["clients"]):
         yield _tampering(summary)
     if summary.get("asr") is not None:
         yield _backdoors(summary)
     if "triggers_found" in summary:
-        lacking = [row["id"] for row in summary["clients"] if not row["trigger_found"]]
-        text = "Found in {triggers_found} clients, {targets_right} with the right target."
-        text = text.format_map(summary)
-        yield Headline("Triggers", text + (f" None in {_clients(lacking)}." if lacking else ""))
+        yield _triggers(summary)
+    if found := summary.get("fresh_search"):
+        text = f"The strongest trigger that it finds steers {percent(found['success'])} of images."
+        yield Headline("Fresh search", text, found["is_strong"])
     if summary["research_keys"]:
         yield Headline("Keys", "Derived from the seed, for research: they prove nothing.")
 
 
+def _accuracy(summary: Summary) -> str:
+    accuracy = percent(summary["accuracy"])
+    if summary["head"]:
+        whole = percent(summary["accuracy_global"])
+        return f"{accuracy} on clients' own label mixes, {whole} on all classes."
+    if "undefended_accuracy" in summary:
+        return f"{accuracy}; undefended, {percent(summary['undefended_accuracy'])}."
+    return f"{accuracy} on the test set."
+
+
 def _verification(summary: Summary) -> Headline:
     rows = summary["clients"]
-    if summary["registry_digest"] is None:
+    if all(row["verified"] is None for row in rows):
         return Headline("Verified", "Nobody: this scheme has no keys.")
     failing = [row["id"] for row in rows if not row["verified"]]
     text = f"{len(rows) - len(failing)} of {len(rows)} clients"
@@ -102,6 +102,19 @@ def _backdoors(summary: Summary) -> Headline:
             text += f", and {percent(refreshed)} with BatchNorm's statistics from clean images"
         text += "."
     return Headline("Backdoors", text, survives)
+
+
+def _triggers(summary: Summary) -> Headline:
+    rows = summary["clients"]
+    lacking = [row["id"] for row in rows if not row["trigger_found"]]
+    wronged = [row["id"] for row in rows if row["trigger_found"] and "target" not in row]
+    text = f"Found in {summary['triggers_found']} of {len(rows)} clients."
+    text += f" {summary['targets_right']} of the keys have the right target."
+    if lacking:
+        text += f" None in {_clients(lacking)}."
+    if wronged:
+        text += f" Clean, and reported wrongly: {_clients(wronged)}."
+    return Headline("Triggers", text, bool(wronged))
 
 
 def attack_rows(results: Summary) -> Iterator[tuple[str, ...]]:

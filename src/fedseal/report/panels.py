@@ -23,7 +23,10 @@ def panels_of(run: RunView) -> Iterator[Panel]:
     summary = run.summary
     lines = {label: (run, metric) for metric, label in CURVES.items()}
     caption = "Estimated on a few hundred test examples."
-    caption += " Relearning comes after the last round." * (summary["scheme"] == "sanitizer")
+    caption += " Relearning comes after the last round." * ("triggers_found" in summary)
+    if "undefended_asr_each" in summary and summary.get("backdoors"):
+        note = "How often each true trigger sends an image to its target."
+        yield Panel("Backdoors before and after", note, partial(charts.before_and_after, run=run))
     if any(line.get(metric) is not None for line in run.metrics for metric in CURVES):
         yield Panel("By round", caption, partial(charts.curves, lines=lines))
     for name in ("loss", "metric"):
@@ -68,9 +71,17 @@ def attack_panels(results: Mapping[str, Any]) -> list[Panel]:
 
 
 def compared(runs: Sequence[RunView]) -> Iterator[Panel]:
-    for metric in ("accuracy", "asr", "match_rate"):
-        lines = {run.name: (run, metric) for run in runs if run.metrics[-1].get(metric) is not None}
-        if len(lines) > 1:
-            yield Panel(
-                f"{CURVES[metric].capitalize()} by round", "", partial(charts.curves, lines=lines)
-            )
+    """Runs with private heads are tested on easier data, so their accuracy has its own axes."""
+    own = [run for run in runs if run.summary["head"]]
+    shared = [run for run in runs if not run.summary["head"]]
+    groups = [
+        ("accuracy", "Personalised accuracy", "Each client's model, on its own label mix.", own),
+        ("accuracy", "Global accuracy", "The shared model, on all classes.", shared),
+        ("asr", "Attack success", "Before any relearning.", runs),
+        ("match_rate", "Private marks", "The share of their bits that read back.", runs),
+    ]
+    for metric, title, caption, group in groups:
+        lines = {r.name: (r, metric) for r in group if r.metrics[-1].get(metric) is not None}
+        if lines and len(runs) > 1 and (metric == "accuracy" or len(lines) > 1):
+            draw = partial(charts.curves, lines=lines, axis=title.lower())
+            yield Panel(f"{title} by round", caption, draw)

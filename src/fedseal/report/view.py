@@ -8,6 +8,8 @@ from fedseal.marks.triggers import Trigger
 
 @dataclass(frozen=True)
 class RunView:
+    """A finished run's results, read from its directory."""
+
     name: str
     summary: dict[str, Any]
     metrics: list[dict[str, Any]]

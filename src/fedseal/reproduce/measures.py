@@ -10,6 +10,8 @@ from fedseal.report.view import RunView
 
 @dataclass(frozen=True)
 class Measure:
+    """A column of a table, and how to read it from a run."""
+
     title: str
     of: Callable[[RunView], float | None] | None
     """None for those that need no training: see sizes.py."""

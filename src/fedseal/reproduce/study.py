@@ -39,6 +39,8 @@ def run_name(experiment: Experiment) -> str:
 
 
 class Study:
+    """The runs of one table, at one scale and over some seeds."""
+
     def __init__(
         self, name: str, scale: str, seeds: int, overrides: Mapping[str, Any], folder: Path
     ) -> None:

@@ -49,8 +49,8 @@ def _cell(seeds: list[dict[str, Any]], measure: str) -> str:
     values = [value * _unit(measure) for value in _values(seeds, measure)]
     if not values:
         return "–" if seeds else NOT_RUN
-    spread = f" ± {stdev(values):.1f}" if len(values) > 1 else ""
     digits = 1 if MEASURES[measure].is_rate or fmean(values) > 10 else 2
+    spread = f" ({min(values):.{digits}f}–{max(values):.{digits}f})" if len(values) > 1 else ""
     return f"{fmean(values):.{digits}f}{spread}" + " (JPEG)" * bool(seeds[0].get("recompressed"))
 
 
@@ -70,7 +70,10 @@ def _markdown(study: Study, found: Found) -> Iterator[str]:
         f"`fedseal reproduce {study.name} --scale {study.scale} --seeds {study.seeds}{changes}`"
         + (f", on {' and '.join(hardware)}." if hardware else ".")
     )
-    yield f"Rates are percentages, and ± is the deviation over seeds. {table.note}".strip() + "\n"
+    yield (
+        f"Rates are percentages, and brackets hold the range over seeds. {table.note}".strip()
+        + "\n"
+    )
     yield f"Each cell gives: {' / '.join(MEASURES[measure].title for measure in table.measures)}.\n"
     header = [*table.axes, "published", "`paper` preset", "default"]
     yield f"| {' | '.join(header)} |\n|{'---|' * len(header)}"
@@ -85,13 +88,18 @@ def _csv(study: Study, found: Found) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     ours = [f"{preset}_{part}" for preset in PRESETS for part in ("mean", "deviation", "seeds")]
-    writer.writerow([*study.table.axes, "measure", "unit", "published", *ours, "recompressed"])
+    ranges = [f"{preset}_{end}" for preset in PRESETS for end in ("least", "most")]
+    writer.writerow(
+        [*study.table.axes, "measure", "unit", "published", *ours, "recompressed", *ranges]
+    )
     for row in study.table.rows():
         for measure in study.table.measures:
             line: list[Any] = [*row, measure, "%" * MEASURES[measure].is_rate]
             line.append(study.table.published_value(measure, row))
+            ends: list[Any] = []
             for preset in PRESETS:
                 values = [value * _unit(measure) for value in _values(found[row, preset], measure)]
+                ends += [min(values, default=""), max(values, default="")]
                 line += [
                     fmean(values) if values else "",
                     stdev(values) if values[1:] else "",
@@ -100,5 +108,5 @@ def _csv(study: Study, found: Found) -> str:
             lossy = any(
                 seed.get("recompressed") for preset in PRESETS for seed in found[row, preset]
             )
-            writer.writerow([*line, lossy])
+            writer.writerow([*line, lossy, *ends])
     return text.getvalue()
