@@ -238,6 +238,7 @@ def test_issue_and_trace_from_the_command_line(federation, tmp_path):
     assert figure.read_bytes().startswith(b"\x89PNG")
     assert "NOT TRACED" in cli("trace", model, *places[:2]).stdout
     for words, cause in [
+        ([model, "--to", "x", "--frozen", "1.wieght", *places], "Did you mean '1.weight'"),
         ([model, "--to", "../up", *places], "cannot name a folder"),
         ([model, "--to", "keys", *places[:2], "--out", tmp_path], "would hold the keys"),
         ([tmp_path, "--to", "north", *places], "inside the model's folder"),

@@ -185,10 +185,11 @@ def test_the_legacy_api_with_secure_aggregation_and_a_dropout(secure, tmp_path):
         DefaultWorkflow(fit)(Grid(app, drops_out), context)
         return as_weights(context.state.array_records["parameters"].to_numpy_ndarrays())
 
+    names = () if secure else START  # without names, tensors are matched by their values
     plain = final(lambda strategy: strategy)
     assert not torch.allclose(plain["0.weight"].float(), START["0.weight"], atol=1e-3)
     assert_close(
-        final(lambda strategy: FingerprintStrategy(strategy, tmp_path, tensor_names=START)),
+        final(lambda strategy: FingerprintStrategy(strategy, tmp_path, tensor_names=names)),
         plain,
         1e-4,
     )

@@ -1,10 +1,11 @@
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedseal.cli.console import AsJson, out, print_json
-from fedseal.errors import FedsealError
+from fedseal.errors import FedsealError, nearest
 
 
 def issue(
@@ -34,6 +35,9 @@ def issue(
     keys = find_keeper(keys) or keys
     _require_places(model, names, keys, folder)
     weights = dict(open_suspect(model).require_weights())
+    for pattern in frozen or ():
+        if not any(fnmatchcase(name, pattern) for name in weights):
+            raise FedsealError(f"No tensor matches '{pattern}'. {nearest(pattern, weights)}")
     keeper = Fingerprinter(keys, strength, frozen=frozen or ())
     copies = {}
     for name in names:

@@ -48,7 +48,7 @@ def trace_keys(
         raise CannotCheck(f"{folder} is no folder with fingerprints or clients' .key files in it.")
     if not named:
         examination.suspect.require_no_doubt()
-    clients, p_values, sure = zip(*named) if named else ((), (), ())
+    clients, p_values, each_sure = zip(*named) if named else ((), (), ())
     names = tuple(f"client-{client}" for client in clients)
-    conclusive = bool(named) and all(sure)
+    conclusive = bool(named) and all(each_sure)
     return Trace(clients, p_values, len(chances), tuple(unchecked), names, conclusive)

@@ -19,7 +19,7 @@ def factors_of(
     updates: Mapping[str, Tensor], pairs: Sequence[LoraPair], models: Sequence[Unmarked]
 ) -> Weights:
     """The factors of each update that are most like an unmarked model's. No secret is used."""
-    factors = {}
+    factors: Weights = {}
     for pair in (pair for pair in pairs if pair.a in updates):
         update = updates[pair.a].float()
         require_finite(pair.layer, update)

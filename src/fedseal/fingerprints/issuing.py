@@ -113,9 +113,8 @@ class Fingerprinter:
             name = recipient_name(sender)
             marking = self._sent_to(name, hashed).marking
             own = hashed.copies.get((marking.id, name))
-            for key, copy in (
-                own or marked_tensors(sent, marking, self._kept.secret_of(name))
-            ).items():
+            own = own or marked_tensors(sent, marking, self._kept.secret_of(name))
+            for key, copy in own.items():
                 part = copy if len(senders) == 1 else precise(copy) * (weight / total)
                 copies[key] = copies[key] + part if key in copies else part
         restored = without_offsets(mean, copies, sent)

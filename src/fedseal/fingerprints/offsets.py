@@ -31,7 +31,11 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         self.stream = bytearray(4 * CHUNK + 16)
         words = np.frombuffer(self.stream, "<i4")
-        self.arrays = words, np.empty(CHUNK, np.intp), np.empty(CHUNK, np.float32)
+        self.arrays: tuple[np.ndarray, ...] = (
+            words,
+            np.empty(CHUNK, np.intp),
+            np.empty(CHUNK, np.float32),
+        )
 
 
 _scratch = _Scratch()

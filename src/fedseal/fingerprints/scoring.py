@@ -74,7 +74,7 @@ def scores_of(
     readings: Readings, secrets: Secrets, screened: float = 1.0, seed: bytes = b""
 ) -> list[Score]:
     """A secret `seed` picks the weights that are screened, so that no thief can clean just them."""
-    scores = []
+    scores: list[Score] = []
     for form, residuals in enumerate(readings.each):
         found = _scored(residuals, secrets, form, screened, random.Random(seed))
         if screened < 1:

@@ -51,7 +51,8 @@ class FingerprintStrategy(StrategyWrapper):
             strategy.use_fingerprints(self.fingerprints)  # type: ignore[attr-defined]
 
     def start(self, *args: Any, **kwargs: Any) -> Any:
-        return (self.inner if self._is_delegated else super()).start(*args, **kwargs)
+        start = self.inner.start if self._is_delegated else super().start
+        return start(*args, **kwargs)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
