@@ -204,6 +204,6 @@ def test_a_claim_that_windows_saved_again_is_not_taken_for_an_altered_one(
 
 
 def test_a_key_or_a_model_is_not_a_claim(marked):
-    for file in (marked.options[1], marked.suspect, marked.registry):
+    for file in (marked.options[1], marked.suspect, marked.registry, marked.registry.parent):
         result = cli("judge", file, "--suspect", marked.suspect)
         assert result.exit_code == 2 and "is not a claim" in result.output

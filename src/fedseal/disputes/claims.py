@@ -135,8 +135,8 @@ def _read(path: Path) -> tuple[bytes, Any]:
 
 
 def _start(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
+    if path.exists() and not path.is_file():  # a pipe could not be read again for its hash
+        raise FedsealError(f"{path} is not a claim: it is a folder, a pipe or a device.")
     try:
         with path.open("rb") as file:
             return file.read(_LENGTH_BYTES)
