@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -46,6 +47,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 def write_document(path: Path, content: Mapping[str, Any], *, secret: bool = False) -> None:
     """JSON that will be mailed: short lines, and no spaces for a client to rewrap or replace."""
     text = json.dumps(content, indent=0, separators=(",", ":"))
+    text = re.sub(r'(?m)^(?=.{73})("\w+":)', r"\1\n", text)  # a long value gets a line of its own
     write_atomically(path, text + "\n", secret=secret)
 
 

@@ -153,6 +153,13 @@ def test_saving_never_loses_an_entry_or_a_stamp(tmp_path):
             other.save(file)
 
 
+def test_a_registrys_lines_are_too_short_for_mail_to_wrap(tmp_path):
+    own, model = member(0)
+    named = {"institutions": {0: "North Clinic"}, "starting_model": StartingModel.of(model)}
+    registry = founded(own, **named).save(file := tmp_path / "registry.json")
+    assert max(map(len, file.read_text().splitlines())) <= 72 and load_registry(file) == registry
+
+
 def test_the_starting_model_is_known_by_its_values():
     weights = load_file(V1 / "models/global.safetensors")
     same = {name: weights[name].double() for name in reversed(weights)}
