@@ -107,7 +107,7 @@ def _walk(node: Any, prefix: str, depth: int, seen: set[int]) -> Iterator[tuple[
         return
     for name, value in node.items() if isinstance(node, Mapping) else enumerate(node):
         if str(name).endswith(_PACKED) and isinstance(value, list | tuple):
-            layer = prefix + name.removesuffix(_PACKED)
+            layer = prefix + str(name).removesuffix(_PACKED)
             yield from _walk(dict(zip(("weight", "bias"), value)), f"{layer}.", 1, set())
         elif not _is_array(value):
             yield from _walk(value, f"{prefix}{name}.", depth - 1, seen)

@@ -4,6 +4,7 @@ from fedseal.errors import CannotCheck
 from fedseal.evidence.suspects.lazy_weights import require_finite
 from fedseal.evidence.suspects.suspect import Suspect
 from fedseal.marks.weight_mark import Segment, WeightMark
+from fedseal.models.layout import Shapes
 from fedseal.models.weights import Weights
 
 
@@ -20,7 +21,8 @@ def marked_tensors(suspect: Suspect, mark: WeightMark) -> list[Weights]:
 
 
 def _updates(suspect: Suspect, segments: list[Segment]) -> list[Weights]:
-    shapes, names = {}, {}
+    shapes: Shapes = {}
+    names = {}
     for segment in segments:
         assert segment.factors
         shapes |= segment.factors.shapes(segment.shape)

@@ -100,7 +100,7 @@ def _by_name(
 ) -> Iterator[Entries]:
     keep = len(adapters_in(wanted)) > 1  # only their names tell such a reference's adapters apart
     own_name = {spell(name, keep): name for name in wanted}
-    for adapter in ([] if keep else adapters_in(entries)) or [None]:
+    for adapter in ([] if keep else adapters_in(entries)) or [""]:
         plain: Entries = {}
         for name, entry in entries.items():
             if keep or adapter_of(name) in (None, adapter):

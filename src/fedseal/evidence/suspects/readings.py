@@ -32,7 +32,7 @@ class Questioning:
         self.doubts: list[str] = []
         self._unread: list[str] = []
         # A deployed copy may normalise its inputs itself, or not.
-        preparations = [*filter(None, [challenge.normalisation]), lambda images: images]
+        preparations: list[Ask] = [*filter(None, [challenge.normalisation]), lambda images: images]
         asks = [named for prepare in preparations for named in self._asks(prepare)]
         self.asks = [ask for _, ask in asks] + (self._asks_in_bytes(asks) if try_bytes else [])
         if not self.asks:
