@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedseal import FedsealError
+from fedseal import FedsealError, verify
+from fedseal.evidence.keys import Secrets, bare_server_key
 from fedseal.marks.placement import common_mark, private_mark
 from fedseal.marks.weight_mark import WeightMark
 
@@ -115,3 +116,15 @@ def test_positions_off_the_grid_are_refused():
     torn = mark.segments[0].model_copy(update={"positions": mark.segments[0].positions[4:]})
     with pytest.raises(FedsealError, match="damaged"):
         WeightMark.from_bytes(mark.model_copy(update={"segments": (torn,)}).to_bytes())
+
+
+def test_a_mark_in_the_factors_as_the_first_release_made_it_still_verifies():
+    weights = adapter()
+    mark = private_mark(bytes(32), shapes(weights), 100, 0.5, in_updates=False)
+    server = bare_server_key("robwe", Secrets(None, research_seed=0))
+    key = server.model_copy(update={"client": 0, "mark": mark})
+    assert b"factors" not in mark.to_bytes() and mark.fits(shapes(weights))
+    assert not verify(weights, key)
+    mark.project(weights)
+    verdict = verify(weights, key)
+    assert verdict.matches == 100 and verdict.p_value == pytest.approx(0.5**100, rel=1e-9, abs=0)
