@@ -52,7 +52,7 @@ class Distillation:
         size = math.hypot(*(float(p.detach().norm()) for p in sized))
         rate = _RELATIVE_RATE * size / sum(map(torch.numel, sized)) ** 0.5
         # Few images cannot teach back what long steps and decay take away.
-        plenty = min(1, len(self._server_model.defence) / _ENOUGH_IMAGES)
+        plenty = min(max(len(self._server_model.defence) / _ENOUGH_IMAGES, 0.5), 1)
         rate *= (plenty * min(1, _LEAST_STEPS / self.steps)) ** 0.5
         # Behind BatchNorm, longer steps cost no accuracy, and the marks outlast fine-tuning better.
         rate *= 1 + self._server_model.layout.has_batch_norm
