@@ -20,6 +20,7 @@ def test_keys_give_the_verdicts_that_they_gave(stored, tmp_path):
         model = fedseal.export(stored, row["id"], tmp_path / "model.safetensors")
         verdict = fedseal.verify(model, key(stored, row["id"]), **dated)
         assert verdict and verdict.match_rate == row["match_rate"]
+        assert verdict.p_value == pytest.approx(row["p_value"], rel=1e-9, abs=0)
         assert (verdict.slice_match_rate, verdict.wdr) == (
             row.get("slice_match_rate"),
             row.get("wdr"),
