@@ -124,3 +124,22 @@ def test_wide_layers_step_as_pytorchs_optimisers_do(changes, uses, onednn, monke
         theirs.step()
     assert_close(fast.state_dict(), plain.state_dict(), 2e-6)
     assert (plain[0].weight - start[0]).abs().max() > 2e-5
+
+
+class Forces(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.energy = nn.Sequential(nn.Linear(384, 384), nn.Tanh())
+
+    def forward(self, positions):
+        positions = positions.detach().requires_grad_()
+        return torch.autograd.grad(self.energy(positions).sum(), positions, create_graph=True)[0]
+
+
+def test_a_model_that_differentiates_itself_gets_its_second_derivatives():
+    plain, positions = Forces(), torch.randn(4, 384)
+    fast = copy_model(plain)
+    cpu_layers.speed_up_layers(fast, positions, nullcontext)
+    for model in (fast, plain):
+        model(positions).square().sum().backward()
+    assert torch.equal(fast.energy[0].weight.grad, plain.energy[0].weight.grad)

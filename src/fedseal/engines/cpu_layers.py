@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from fedseal.engines import winograd
 from fedseal.engines.early_pooling import defer_output, deferred_norm, layers_before_pooling
@@ -35,6 +36,8 @@ def prefers_onednn() -> bool:
 
 def speed_up_layers(model: nn.Module, example: Inputs, around: Around) -> None:
     """Changes the model, so it must be a private copy."""
+    if _differentiates_itself(model, example, around):
+        return
     _pool_early(model, _layers_to_defer(model, example, around))
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.numel() >= _LEAST_WEIGHTS:
@@ -43,6 +46,22 @@ def speed_up_layers(model: nn.Module, example: Inputs, around: Around) -> None:
             _replace_forward(module, _convolution)
         elif type(module) in (nn.MaxPool2d, nn.Dropout):
             module.register_forward_hook(_keep_gradient_channels_last)
+
+
+class _GradientWatch(TorchFunctionMode):
+    saw_one = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.saw_one |= func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+        return func(*args, **(kwargs or {}))
+
+
+def _differentiates_itself(model: nn.Module, example: Inputs, around: Around) -> bool:
+    """As a model of forces does with its energy. The faster layers have no second derivative."""
+    watch = _GradientWatch()
+    with seeded(0, "gradient watch"), torch.enable_grad(), around(), watch:
+        call(model.eval(), placer(model)(example))
+    return watch.saw_one
 
 
 def _replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> None:

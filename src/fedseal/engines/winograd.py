@@ -97,7 +97,7 @@ class _Convolution(torch.autograd.Function):
 
 
 def convolve(
-    images: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int], step: int
+    images: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, ...], step: int
 ) -> Tensor:
     """As `conv2d` with a square kernel and stride 1. A tile gives `step` x `step` outputs."""
     (above, left), kernel = padding, weight.shape[2]

@@ -70,6 +70,8 @@ class LocalOptimiser:
             return
         for parameter in self._parameters:
             parameter.grad = None
+        for factors in self._factors.values():
+            factors.clear()
         loss.backward()
         with torch.no_grad():
             for at, factors in self._factors.items():
@@ -97,8 +99,9 @@ class LocalOptimiser:
     def _descend_by_factors(self, at: int, factors: Factors) -> None:
         settings, parameter, weight = self._settings, self._parameters[at], self._exact[at]
         if len(factors) > 1 or parameter.grad is not None:  # the weight has several uses
-            total = sum(left @ right for left, right in factors)
-            parameter.grad = total + (0 if parameter.grad is None else parameter.grad)
+            for left, right in factors:
+                so_far = torch.zeros_like(weight) if parameter.grad is None else parameter.grad
+                parameter.grad = so_far.addmm_(left, right)
         elif settings.momentum:
             if at not in self._velocity:
                 self._velocity[at] = torch.zeros_like(weight)
@@ -109,7 +112,6 @@ class LocalOptimiser:
         else:
             kept = 1 - settings.lr * settings.weight_decay
             weight.addmm_(*factors[0], beta=kept, alpha=-settings.lr)
-        factors.clear()
 
     def _adamw(self, gradients: dict[int, Tensor]) -> None:
         for at in gradients.keys() - self._moments.keys():

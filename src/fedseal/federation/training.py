@@ -118,7 +118,8 @@ class Trainer:
     def _replayed(self, data: Examples, epochs: Tensor) -> Iterator[tuple[Any, Any]]:
         """Every epoch has the first one's batches, in an order of its own."""
         batches = epochs[0].split(self.recipe.sgd.batch_size)
-        replay, kept, room = BackboneReplay(self._backbones, FEATURE_BYTES), {}, FEATURE_BYTES
+        replay, room = BackboneReplay(self._backbones, FEATURE_BYTES), FEATURE_BYTES
+        kept: dict[int, tuple[Any, Any]] = {}
         for number in epochs[:, : len(batches)].argsort(1).flatten().tolist():
             pair = kept.get(number) or data.pairs(batches[number])
             if number not in kept and (room := room - sum(t.nbytes for t in tensors_in(pair))) > 0:
