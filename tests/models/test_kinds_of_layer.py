@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import key, run, shares
+from support import TINY_SANITIZER, key, run, shares
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -68,3 +68,10 @@ def test_frozen_tensors_are_in_neither_part_but_statistics_that_move_are():
     layout = find_layout(model, torch.rand(2, 4), None)
     assert layout.frozen == ("0.weight", "0.bias", "1.weight", "1.bias") and layout.classes == 0
     assert "1.running_mean" in layout.body and not set(layout.frozen) & set(layout.body)
+
+
+@pytest.mark.slow
+def test_sanitizer_takes_the_old_weight_norm(tmp_path):
+    model = network(nn.utils.weight_norm)
+    summary = run(tmp_path, TINY_SANITIZER, {"federation.clients": 2}, model=model)
+    assert all(row["accepted"] == 2 for row in summary["clients"])

@@ -1,6 +1,5 @@
 """What a thief starts with, and the tools that several attacks share."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +10,7 @@ from fedseal.evidence.keys import Key
 from fedseal.federation.records import Phase, Plan
 from fedseal.federation.training import Job, Optimisation, Recipe, Trainer
 from fedseal.models.channels_last import fastest_form
+from fedseal.models.copying import copy_model
 from fedseal.models.weights import Weights, load_weights, weights_of
 
 PAPER_TUNING = Optimisation(batch_size=10, lr=0.01, momentum=0.5)
@@ -31,7 +31,7 @@ class AttackContext:
     """The thief's fingerprinted copies of its last rounds, oldest first."""
 
     def with_weights(self, weights: Weights) -> nn.Module:
-        model = copy.deepcopy(self.model)
+        model = copy_model(self.model)
         load_weights(model, weights)
         return model
 

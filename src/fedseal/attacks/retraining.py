@@ -1,6 +1,5 @@
 """Training the marks away: fine-tuning, a new head, and distillation into a fresh model."""
 
-import copy
 from dataclasses import replace
 
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 from fedseal.attacks.context import PAPER_TUNING, Attack, AttackContext, AttackedModel
 from fedseal.federation.records import Phase
 from fedseal.federation.training import Optimisation
+from fedseal.models.copying import copy_model
 from fedseal.models.layout import within
 from fedseal.models.weights import predict
 
@@ -51,7 +51,7 @@ def distil(context: AttackContext, epochs: float) -> AttackedModel:
 
 
 def _reset(model: nn.Module, modules: list[str] | tuple[str, ...]) -> nn.Module:
-    fresh = copy.deepcopy(model)
+    fresh = copy_model(model)
     for name, module in fresh.named_modules():
         if any(within(name, chosen) for chosen in modules):
             getattr(module, "reset_parameters", lambda: None)()
