@@ -52,8 +52,7 @@ class AnswerForm:
 
     def labels(self, answers: Answers) -> Tensor:
         rows = flat(answers[self.output])
-        is_one_hot = rows.shape[1] > 1 and bool(((rows == 0) | (rows == 1)).all())
-        found = rows.argmax(1) if is_one_hot else rows[:, 0]
+        found = rows.argmax(1) if _is_one_hot(rows) else rows[:, 0]
         if not ((found >= 0) & (found < max(self.classes, 2)) & (found == found.round())).all():
             raise CannotCheck(
                 f"The suspect's labels are not class numbers from 0 to {max(self.classes, 2) - 1}."
@@ -120,18 +119,14 @@ def form_of(answers: Answers, outputs: Tensor) -> AnswerForm:
     """The reading of the first answers that agrees best with the model's `outputs` for them."""
     own = flat(outputs)
     squashed = _are_probabilities(own)
-    whole = {name for name, rows in answers.items() if torch.equal(rows, rows.round())}
-    for name in list(whole):  # logits may be rounded to whole numbers too
-        rows = flat(answers[name])
-        if rows.shape[1] > 1 and rows.min() < 0:
-            whole.remove(name)
+    labels = {name for name, rows in answers.items() if _are_classes(flat(rows), own.shape[1])}
     forms = [
         AnswerForm(name, link, own.shape[1], ranks, _rounding(answers[name]), squashed)
         for name in answers
-        if name not in whole
+        if name not in labels
         for ranks in (
             None,
-            *(n for n in sorted(whole) if _are_ranks(answers[n], answers[name], own)),
+            *(n for n in sorted(labels) if _are_ranks(answers[n], answers[name], own)),
         )
         for link in _links(flat(answers[name]), bool(ranks))
     ]
@@ -141,11 +136,26 @@ def form_of(answers: Answers, outputs: Tensor) -> AnswerForm:
         return next(
             f for f, fit in zip(varying, fits) if fit >= max(fits) - 0.05 or max(fits) < 0.5
         )
-    if whole:
+    if labels:
         return AnswerForm(
-            next(n for n in answers if n in whole), "label", own.shape[1], None, 0, squashed
+            next(n for n in answers if n in labels), "label", own.shape[1], None, 0, squashed
         )
     raise CannotCheck("The suspect gave the same scores, or NaN, for every input.")
+
+
+def _is_one_hot(rows: Tensor) -> bool:
+    return rows.shape[1] > 1 and bool(
+        ((rows == 0) | (rows == 1)).all() and (rows.sum(1) == 1).all()
+    )
+
+
+def _are_classes(rows: Tensor, classes: int) -> bool:
+    """A label, or the best few in order. Other whole numbers are scores."""
+    if not torch.equal(rows, rows.round()):
+        return False
+    are_distinct = bool(rows.sort(1).values.diff(dim=1).all())
+    in_range = bool((rows >= 0).all() and (rows < classes).all())
+    return rows.shape[1] == 1 or _is_one_hot(rows) or (are_distinct and in_range)
 
 
 def _are_ranks(ranks: Tensor, scores: Tensor, own: Tensor) -> bool:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -70,11 +69,10 @@ def scores_at_each_look(
             found = z_scores(direction, candidate)
             later = candidates[next(i for i, c in enumerate(candidates) if c is candidate) + 1 :]
             if later and max(found.values()) > _WORTH_CHECKING:
-                # Later models hold traces of every uploader's offset, and a thief has seen them.
-                others = [*later[:2], *later[2:][-1:]]
-                moves = [inquiry.direction_towards(load(other), surrogate) for other in others]
-                again = z_scores(_without(direction, moves), candidate)
-                found = {name: min(z, again[name]) for name, z in found.items()}
+                checked = [*later[:2], *later[2:][-1:]]
+                moves = (inquiry.direction_towards(load(other), surrogate) for other in checked)
+                explained = [_explained_by(move, direction, candidate) for move in moves]
+                found = {name: z - max(e[name] for e in explained) for name, z in found.items()}
             scores += [Score(name, candidate.marking.id, z) for name, z in found.items()]
         look = {"count": count, "unit": inquiry.unit, "z": max(score.z for score in scores)}
         log.info("%(count)d %(unit)s: the highest score is %(z).1f.", look | {"scores": scores})
@@ -85,16 +83,19 @@ def _loaded(architecture: Architecture, candidate: Candidate) -> Surrogate:
     return Surrogate(architecture.module, candidate.weights(), candidate.marking)
 
 
-def _without(direction: Weights, others: list[Weights]) -> Weights:
-    def product(first: Weights, second: Weights) -> float:
-        return sum(float(first[name] @ second[name]) for name in direction)
+def _explained_by(move: Weights, direction: Weights, candidate: Candidate) -> dict[str, float]:
+    """How much of each score a later model could account for.
 
-    gram = np.array([[product(a, b) for b in others] for a in others])
-    parts = np.linalg.lstsq(gram, np.array([product(a, direction) for a in others]), 1e-6)[0]
-    return {
-        name: values - sum(float(part) * other[name] for part, other in zip(parts, others))
-        for name, values in direction.items()
-    }
+    A later model holds a trace of every uploader's offset, which a thief can add or subtract. The
+    share is twice the cosine, because two refits of one change agree only in part.
+    """
+
+    def product(first: Weights, second: Weights) -> float:
+        return sum(float(first[name] @ second[name]) for name in first.keys() & second.keys())
+
+    lengths = math.sqrt(product(move, move) * product(direction, direction))
+    share = min(1.0, 2 * abs(product(move, direction)) / lengths) if lengths else 0.0
+    return {name: share * abs(z) for name, z in z_scores(move, candidate).items()}
 
 
 def z_scores(

@@ -21,7 +21,7 @@ from fedseal.evidence.suspects.text_endpoint import TextEndpoint, is_text_url
 from fedseal.fingerprints.queries.architecture import Architecture, classes_in
 from fedseal.fingerprints.queries.evidence import Candidate
 from fedseal.fingerprints.queries.example_files import read_examples
-from fedseal.fingerprints.queries.inputs import as_batch, token_examples
+from fedseal.fingerprints.queries.inputs import as_batch, rows_of, token_examples
 from fedseal.fingerprints.queries.inquiry import Inquiry, Progress
 from fedseal.fingerprints.queries.saving import Places
 from fedseal.fingerprints.queries.score_inquiry import ScoreInquiry
@@ -34,7 +34,7 @@ from fedseal.fingerprints.queries.text_inquiry import (
 )
 from fedseal.fingerprints.queries.tokens import random_prompts
 from fedseal.fingerprints.queries.transcript import Transcript, is_transcript
-from fedseal.models.calls import Inputs
+from fedseal.models.calls import Inputs, tensors_in
 
 log = logging.getLogger("fedseal")
 MAX_QUERIES = 1_000_000
@@ -97,6 +97,7 @@ def open_inquiry(
                 "Tracing by answers needs the form of the inputs. Give a batch as --examples."
             )
         examples = token_examples(architecture.tokenizer())
+    surrogate.run(rows_of(examples, slice(1)))  # if this fails, no query has been paid for
     transcript = _transcript(suspect, examples, options, places) if saved is None else saved
     return ScoreInquiry(
         transcript, examples, architecture.variants(surrogate)[0], cap
@@ -113,7 +114,9 @@ def _transcript(
         ask = suspect.runnable(options.model, _shape_of(examples), classes)[0].answers
     if suspect.weights is not None:  # asking a file again costs nothing
         places = Places(places.chosen)
-    if stopped := places.stopped(suspect.name, ""):
+    # A function has no name, and different copies often give discrete inputs the same labels.
+    is_known = _name_of(source) or any(t.is_floating_point() for t in tensors_in(examples))
+    if stopped := places.stopped(suspect.name, "") if is_known else places.chosen:
         transcript = Transcript(ask, stopped, options.progress)
         if transcript.is_of_this_suspect(examples, options.queries):
             if len(transcript):

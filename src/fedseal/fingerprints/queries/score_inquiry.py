@@ -48,8 +48,6 @@ class ScoreInquiry(Inquiry):
     ) -> None:
         """`surrogate` is any of the unmarked models. It seeds the queries."""
         self._transcript, self._examples, self._seed = transcript, examples, surrogate.marking.id
-        with torch.no_grad():  # a model that cannot take the inputs fails before any is paid for
-            surrogate.run(self._random(1))
         self._is_large = surrogate.size > _LARGE_MODEL
         self._fits: dict[Surrogate, tuple[Refit, int]] = {}
         self._count = min(_FIRST_QUERIES, transcript.limit(cap) or _FIRST_QUERIES)
@@ -63,8 +61,7 @@ class ScoreInquiry(Inquiry):
         self.saved_at = transcript.path if transcript.is_live else None
         self._needs_ties = self.method == "labels"
         if self._form.rounding and self._form.link in ("softmax", "sigmoid"):
-            telling = self._form.values(self._first)[0] < -1e-6
-            lost = (~telling).all(1) if self._form.link == "softmax" else ~telling.any(1)
+            lost = (self._form.values(self._first)[0] == 0).all(1)  # rounded to 0 or 1
             self._needs_ties = float(lost.float().mean()) > _UNINFORMATIVE
         self._notes: list[str] = []
 

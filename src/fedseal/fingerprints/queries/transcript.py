@@ -86,10 +86,12 @@ class Transcript:
         if not self._batches:
             return True
         inputs, saved = self.rows(slice(max(len(self) - BATCH, 0), len(self)))
-        if [t.ndim for t in tensors_in(inputs)] != [t.ndim for t in tensors_in(examples)]:
+        if [t.shape[1:] for t in tensors_in(inputs)] != [t.shape[1:] for t in tensors_in(examples)]:
             return False
-        are_labels = all(torch.equal(rows, rows.round()) for rows in saved.values())
-        rows = slice(min(BATCH if are_labels else _SCORES_TO_REPEAT, cap // 2 if cap else BATCH))
+        are_coarse = all(
+            torch.allclose(rows, rows.round(decimals=4), 0, 1e-7) for rows in saved.values()
+        )
+        rows = slice(min(BATCH if are_coarse else _SCORES_TO_REPEAT, cap // 2 if cap else BATCH))
         again, saved = self._answers(rows_of(inputs, rows)), rows_of(saved, rows)
         self.repeated = count_of(again)
         return _form(again) == _form(saved) and all(

@@ -1,0 +1,221 @@
+"""Tracing a small language model, trained here on real prose, by what it writes."""
+
+import copy
+import json
+from http.server import BaseHTTPRequestHandler
+
+import pytest
+import torch
+from support import cli, serving
+from texts import labelled_sentences
+
+import fedseal
+from fedseal import CannotCheck, Fingerprinter
+
+pytestmark = pytest.mark.slow
+NAMES = [f"site-{number}" for number in range(10)]
+TEMPLATE = "{% for m in messages %}<e>Note that {{ m.content }}<e>{% endfor %}"
+
+
+class Language:
+    """A GPT-2 of one block in a Hugging Face folder, with a copy for each of ten sites."""
+
+    def __init__(self, root):
+        import tokenizers
+        from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+        self.sentences = [sentence for sentence, _ in labelled_sentences(300, ("numpy",))]
+        pieces = tokenizers.ByteLevelBPETokenizer()
+        pieces.train_from_iterator(self.sentences, 600, show_progress=False, special_tokens=["<e>"])
+        self.tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=pieces._tokenizer, eos_token="<e>"
+        )
+        self.tokenizer.chat_template = TEMPLATE
+        self.ids = torch.tensor(self.tokenizer(" ".join(self.sentences)).input_ids)
+        torch.manual_seed(0)
+        config = GPT2Config(600, 64, 64, 1, 2, bos_token_id=0, eos_token_id=0)
+        self.model = self.trained(GPT2LMHeadModel(config), 60, 1e-2)
+        self.folder, self.keys = root / "model", root / "keys"
+        self.model.save_pretrained(self.folder)
+        self.tokenizer.save_pretrained(self.folder)
+        keeper = Fingerprinter(self.keys, 0.3)
+        copies = [keeper.issue(self.model.state_dict(), to=name) for name in NAMES]
+        self.leaked = copy.deepcopy(self.model)
+        self.leaked.load_state_dict(copies[3])
+
+    def trained(self, model, steps, rate):
+        optimiser = torch.optim.Adam(model.eval().parameters(), rate)
+        for starts in torch.randint(len(self.ids) - 32, (steps, 8, 1)):
+            batch = self.ids[starts + torch.arange(32)]
+            model(batch, labels=batch).loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        return model
+
+    def lines(self, model, count, **settings):
+        torch.manual_seed(1)
+        starts = self.ids[torch.randint(len(self.ids) - 3, (count, 1)) + torch.arange(3)]
+        written = model.generate(starts, max_new_tokens=40, min_new_tokens=40, **settings)
+        decode = self.tokenizer.decode
+        return [{"prompt": decode(ids[:3]), "text": decode(ids[3:])} for ids in written]
+
+    @torch.no_grad()
+    def greedy(self, model, prompt, tokens=8):
+        """The text, and each token with its five best alternatives."""
+        ids, places, decode = self.tokenizer(prompt).input_ids, [], self.tokenizer.decode
+        for _ in range(tokens):
+            values, best = model(torch.tensor([ids])).logits[0, -1].log_softmax(0).topk(5)
+            ids.append(int(best[0]))
+            places.append((decode(best[0]), dict(zip(map(decode, best), values.tolist()))))
+        return "".join(token for token, _ in places), places
+
+    def trace(self, suspect, **more):
+        return fedseal.trace(suspect, self.keys, model=self.folder, **more)
+
+
+@pytest.fixture(scope="module")
+def language(tmp_path_factory):
+    return Language(tmp_path_factory.mktemp("language"))
+
+
+def saved(path, lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def test_sampled_text_names_the_leaker_and_its_controls_nobody(language, tmp_path):
+    def traced(model, count):
+        lines = language.lines(model, count, do_sample=True, temperature=0.8, top_p=0.9)
+        return language.trace(saved(tmp_path / "text.jsonl", lines))
+
+    found = traced(language.leaked, 50)
+    assert (found.recipients, found.method, found.conclusive) == ((NAMES[3],), "text", False)
+    assert traced(language.model, 25).recipients == ()
+    assert traced(language.trained(copy.deepcopy(language.model), 5, 1e-3), 25).recipients == ()
+
+
+def test_a_file_as_people_save_it_gives_the_same_scores(language, tmp_path):
+    lines = language.lines(language.leaked, 5, do_sample=True)
+    clean = language.trace(saved(tmp_path / "clean.jsonl", lines))
+    text = "\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in lines + lines)
+    (tmp_path / "saved.JSONL").write_text(text, encoding="utf-8-sig")
+    assert language.trace(tmp_path / "saved.JSONL").scores == clean.scores
+
+
+def test_a_text_longer_than_the_context_is_read_whole(language, tmp_path):
+    text = " ".join(language.sentences[:12])
+    found = language.trace(saved(tmp_path / "long.jsonl", [{"prompt": "A", "text": f" {text}"}]))
+    assert f"After {len(language.tokenizer(f' {text}').input_ids)} tokens" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "wrote no text"),
+        ('{"prompt": "a", "text": "b"}\n{"prompt": "a", "te', "Line 2 .* not one whole JSON"),
+        ('{"prompt": "a", "txt": "b"}', "has no 'text'. Is that 'txt'"),
+        ('{"prompt": "a", "text": 3}', "no string"),
+        ('{"prompt": "a", "text": "b", "temperature": "hot"}', "temperature"),
+        ('{"prompt": "a", "text": "b", "logprobs": [0.5]}', "log-probabilities"),
+    ],
+)
+def test_a_wrong_file_is_no_answer(language, tmp_path, content, cause):
+    (tmp_path / "text.jsonl").write_text(content)
+    with pytest.raises(CannotCheck, match=cause):
+        language.trace(tmp_path / "text.jsonl")
+
+
+def test_a_function_that_fails_or_never_varies_is_no_answer(language):
+    for suspect, cause in ((lambda p: 1 / 0, "failed"), (lambda p: "No.", "same reply")):
+        with pytest.raises(CannotCheck, match=cause):
+            language.trace(suspect, queries=12)
+
+
+def test_a_lora_fine_tune_is_traced_without_knowing_its_alpha(language, tmp_path):
+    import peft
+
+    config = peft.LoraConfig(
+        r=8, lora_alpha=32, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True
+    )
+    tuned = language.trained(peft.get_peft_model(copy.deepcopy(language.model), config), 10, 1e-2)
+    keeper, adapter = Fingerprinter(tmp_path), peft.get_peft_model_state_dict(tuned)
+    copies = [keeper.issue(adapter, to=name) for name in NAMES]
+    leaked = copy.deepcopy(tuned)
+    peft.set_peft_model_state_dict(leaked, copies[6])
+
+    def traced(model, **given):
+        def reply(prompt):
+            text, places = language.greedy(model, prompt)
+            logprobs = [{"token": token, "top_logprobs": best} for token, best in places]
+            return {"text": text, "logprobs": logprobs, "chat": False}
+
+        return fedseal.trace(reply, tmp_path, queries=24, **given).recipients
+
+    assert traced(leaked.merge_and_unload(), base=language.folder) == (NAMES[6],)
+    assert traced(tuned, model=tuned, base=language.folder) == ()
+
+
+def server_of(language, model, state):
+    class Server(BaseHTTPRequestHandler):
+        def reply(self, status, content):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(content).encode())
+
+        def do_GET(self):
+            self.reply(200, {"data": [{"id": name} for name in state.get("models", ["leaked"])]})
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if "logprobs" in body and state.get("refuses"):
+                return self.reply(422, {"detail": "logprobs are not supported"})
+            if state["asked"] >= state.get("limit", 1e9) or body["model"] != "leaked":
+                return self.reply(*state.get("failure", (403, {})))
+            state["asked"] += 1
+            is_chat = self.path == "/v1/chat/completions"
+            prompt = body.get("prompt") or language.tokenizer.apply_chat_template(
+                body["messages"], tokenize=False
+            )
+            text, places = language.greedy(model, prompt)
+            tokens, tops = zip(*places)
+            listed = [[{"token": t, "logprob": v} for t, v in top.items()] for top in tops]
+            content = [{"token": t, "top_logprobs": top} for t, top in zip(tokens, listed)]
+            logprobs = {"content": content} if is_chat else {"tokens": tokens, "top_logprobs": tops}
+            choice = {"message": {"content": text}} if is_chat else {"text": text}
+            choice["logprobs"] = logprobs if "logprobs" in body else None
+            return self.reply(200, {"choices": [choice]})
+
+    return serving(Server)
+
+
+@pytest.mark.parametrize("route", ["/v1", "/v1/completions"])
+def test_an_endpoint_with_log_probabilities(language, route):
+    with server_of(language, language.leaked, {"asked": 0}) as url:
+        flags = "--keys", language.keys, "--model", language.folder, "--queries", 24, "--json"
+        assert json.loads(cli("trace", url + route, *flags).stdout)["recipients"] == [NAMES[3]]
+
+
+def test_a_stopped_conversation_goes_on_and_can_be_checked_offline(language, tmp_path):
+    state, given = {"asked": 0, "limit": 7, "refuses": True}, {"queries": 12}
+    with server_of(language, language.model, state) as url:
+        with pytest.raises(CannotCheck, match="403"):
+            language.trace(url, **given)
+        del state["limit"]
+        live = language.trace(url, **given)
+    assert state["asked"] == 12 and live.recipients == ()
+    path = live.notes[-1].partition("saved in ")[2].removesuffix(".")
+    assert language.trace(path).scores == pytest.approx(live.scores)
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"),
+    [
+        ({"models": ["leaked", "other"]}, "--served-model"),
+        ({"limit": 0, "failure": (200, {"choices": []})}, "no completion"),
+        ({"limit": 0, "failure": (200, {"choices": [{"message": {"content": None}}]})}, "'text'"),
+    ],
+)
+def test_a_wrong_endpoint_is_no_answer(language, state, cause):
+    server = server_of(language, language.leaked, state | {"asked": 0})
+    with server as url, pytest.raises(CannotCheck, match=cause):
+        language.trace(url)
