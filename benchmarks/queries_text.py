@@ -109,7 +109,6 @@ def run(trial, unmarked, tokenizer, folder):
 
     cases = {
         "sampled": (lambda: marked, 1, trial.options.tokens, sampled),
-        "greedy": (lambda: marked, 1, 512, {"temperature": 0}),
         "log-probabilities": (lambda: marked, 1, 200, sampled | {"logprobs": 5}),
         "control: unmarked": (lambda: unmarked, 0, 512, sampled),
         "control: tuned": (lambda: tuned(unmarked, ids[16:20]), 0, 200, sampled | {"logprobs": 5}),

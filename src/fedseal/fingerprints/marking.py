@@ -20,6 +20,7 @@ _PRECISIONS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LORA_FACTOR = re.compile(r"(^|\.)lora_(embedding_)?[AB](\.|$)")
 # Noise in a language model's vocabulary goes straight into its logits, and costs the most.
 _VOCABULARY = re.compile(r"(^|\.)(lm_head|wte|embed_tokens)\.weight$")
+_BLOCK = re.compile(r"(^.*?\.\d+)\.")
 _FROZEN_BY_LORA = re.compile(r"(^|\.)(base_layer|original_module)\.")
 
 
@@ -75,12 +76,16 @@ def plan_marking(
         deviations[name] = float(weights[name].float().std(correction=0))
         if deviations[name]:  # constant tensors, such as LoRA's first B, are equal but not tied
             first_with[hashes[name]] = name
+    blocks = {found[1] for name in deviations if (found := _BLOCK.search(name))}
+    if strength is None and blocks and any(map(_VOCABULARY.search, deviations)):
+        # Each block adds alike to a language model's divergence. This gives 0.02 nats a token.
+        strength = round(min(0.12 / math.sqrt(len(blocks)), 0.1), 3)
     if strength is None:
         strength = default_strength(sum(weights[name].numel() for name in deviations))
     floor = 0.05 * statistics.median([d for d in deviations.values() if d] or [0.02])
     scales = {}
     for name, deviation in deviations.items():
-        scale = strength * max(deviation, floor) / (2 if _VOCABULARY.search(name) else 1)
+        scale = strength * max(deviation, floor) / (16 if _VOCABULARY.search(name) else 1)
         scales[name] = float(f"{scale / 4 if weights[name].numel() < _SMALL_TENSOR else scale:.3g}")
     return Marking(model_hash(hashes), scales, ties)
 

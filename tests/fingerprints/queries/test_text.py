@@ -33,12 +33,21 @@ class Language:
         self.tokenizer.chat_template = TEMPLATE
         self.ids = torch.tensor(self.tokenizer(" ".join(self.sentences)).input_ids)
         torch.manual_seed(0)
-        config = GPT2Config(600, 64, 64, 1, 2, bos_token_id=0, eos_token_id=0)
-        self.model = self.trained(GPT2LMHeadModel(config), 60, 1e-2)
+        config = GPT2Config(
+            vocab_size=600,
+            n_positions=64,
+            n_embd=64,
+            n_layer=1,
+            n_head=2,
+            bos_token_id=0,
+            eos_token_id=0,
+        )
+        config.initializer_range = 0.25  # so that a short training leaves it sensitive to context
+        self.model = self.trained(GPT2LMHeadModel(config), 30, 1e-3)
         self.folder, self.keys = root / "model", root / "keys"
         self.model.save_pretrained(self.folder)
         self.tokenizer.save_pretrained(self.folder)
-        keeper = Fingerprinter(self.keys, 0.3)
+        keeper = Fingerprinter(self.keys, 0.15)
         copies = [keeper.issue(self.model.state_dict(), to=name) for name in NAMES]
         self.leaked = copy.deepcopy(self.model)
         self.leaked.load_state_dict(copies[3])

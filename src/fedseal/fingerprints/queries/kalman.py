@@ -16,12 +16,15 @@ from fedseal.fingerprints.queries.inputs import count_of, rows_of, slices
 from fedseal.fingerprints.queries.refit import Block, Refit, gradient
 from fedseal.fingerprints.queries.surrogate import Surrogate
 from fedseal.models.calls import Inputs
+from fedseal.models.weights import Weights
 from fedseal.randomness import generator
 
 _SKETCH = 8192
 _MEMORY = 1024
 """The first measurements settle the directions that all queries share, and are kept."""
 _NOISE = 0.01
+_DRIFT = 0.02
+"""Each step errs a little, because the network bends. Later labels must be free to undo that."""
 _SWEEPS = 8
 
 
@@ -45,7 +48,8 @@ class KalmanRefit(Refit):
         covariance = (sketches @ sketches.T).double()
         noise = _NOISE * covariance.diag().mean() + 1e-30
         shared = solve_triangular(self._factor, (self._sketches @ sketches.T).double(), upper=False)
-        covariance += noise * torch.eye(len(sketches)) - shared.T @ shared
+        drift = 1 + _DRIFT * self._labels
+        covariance = drift * covariance + noise * torch.eye(len(sketches)) - shared.T @ shared
         if self._labels:
             surprise, variances = _as_measurements(self._predicted(block), covariance)
             covariance += variances.diag()
@@ -55,7 +59,7 @@ class KalmanRefit(Refit):
         whitened = solve_triangular(factor, surprise[:, None], upper=False)
         gains = solve_triangular(factor.T, whitened, upper=True)
         corrections = -solve_triangular(self._factor.T, shared @ gains, upper=True)
-        self._move_along(block, gains)
+        self._move_along(block, drift * gains)
         sizes = [size for _, size in self._remembered]
         for (earlier, _), correction in zip(self._remembered, corrections.split(sizes)):
             self._move_along(earlier, correction)
@@ -72,15 +76,22 @@ class KalmanRefit(Refit):
         for row in slices(count_of(block.inputs), 1):
             outputs = self.surrogate.run(rows_of(block.inputs, row), self._leaves)
             for value in block.measure(outputs, row).flatten():
-                sketch = self._signs.new_zeros(_SKETCH)
-                for place, (name, slope) in enumerate(gradient(value, self._leaves, True).items()):
-                    signed = slope.flatten() * self._signs[place * _SKETCH :][: slope.numel()]
-                    whole = len(signed) - len(signed) % _SKETCH
-                    sketch.add_(signed[:whole].view(-1, _SKETCH).sum(0), alpha=self.scales[name])
-                    sketch[: len(signed) - whole].add_(signed[whole:], alpha=self.scales[name])
-                sketches.append(sketch.cpu())
+                sketches.append(self._sketch(gradient(value, self._leaves, retain=True)))
                 values.append(value.item())
         return torch.stack(sketches), torch.tensor(values).double()
+
+    def _sketch(self, slopes: Weights) -> Tensor:
+        """Small tensors lie side by side, since their few large values must not fall together."""
+        sketch, start = self._signs.new_zeros(2 * _SKETCH), 0
+        for place, (name, slope) in enumerate(slopes.items()):
+            signed = slope.flatten() * self._signs[place * _SKETCH :][: slope.numel()]
+            whole, rest = divmod(len(signed), _SKETCH)
+            if whole:
+                folded = signed[: whole * _SKETCH].view(whole, _SKETCH).sum(0)
+                sketch[:_SKETCH].add_(folded, alpha=self.scales[name])
+            sketch[start : start + rest].add_(signed[whole * _SKETCH :], alpha=self.scales[name])
+            start = (start + rest * (not whole)) % _SKETCH
+        return sketch.view(2, _SKETCH).sum(0).cpu()
 
     @torch.no_grad()
     def _predicted(self, block: Block) -> Tensor:
