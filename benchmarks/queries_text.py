@@ -60,7 +60,7 @@ def written(model, tokenizer, tokens, temperature, top_p=1.0, logprobs=0):
     mask, steps = batch.attention_mask, []
     for _ in range(LENGTH):
         logits = output.logits[:, -1]
-        logits[:, tokenizer.eos_token_id] = -torch.inf
+        logits[:, tokenizer.eos_token_id] = -1e4
         chances, places = (logits / max(temperature, 1e-4)).softmax(1).topk(2000)
         chances *= chances.cumsum(1) - chances < top_p
         chosen = places.gather(1, chances.multinomial(1))

@@ -16,7 +16,7 @@ RECIPIENTS = [f"member-{number}" for number in range(100)]
 
 def arguments(description, **defaults):
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
     parser.add_argument("--only", nargs="+", help="the cases whose names contain any of these")
     parser.add_argument("--out", type=Path, default=Path("runs/queries.jsonl"))
     parser.add_argument("--strength", type=float)

@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -40,6 +41,12 @@ def robwe(tmp_path_factory):
 @pytest.fixture(scope="session")
 def sanitizer(tmp_path_factory):
     return _shared_run(tmp_path_factory, "sanitizer-run", SANITIZER)
+
+
+@pytest.fixture(autouse=True)
+def quiet_log():
+    """A command that an earlier test ran has raised the level for the whole process."""
+    logging.getLogger("fedseal").setLevel(logging.NOTSET)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from fedseal.data.reading import Reading
 from fedseal.data.sources import load
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
-SEEDS = (1, 2, 3)
+SEEDS = (11, 12, 13)
 RECIPIENTS = [f"site-{number:02}" for number in range(100)]
 
 

@@ -78,9 +78,13 @@ def read_bytes(path: Path, what: str, limit: int | None = None) -> bytes:
 
 
 def read_json(
-    path: Path, what: str, limit: int | None = None, newest: int = FORMAT_VERSION
+    path: Path,
+    what: str,
+    limit: int | None = None,
+    newest: int = FORMAT_VERSION,
+    format: str | None = None,
 ) -> dict[str, Any]:
-    """`newest` is the last version of this format that can be read."""
+    """`newest` is the last version of `format` that can be read."""
     try:
         content = json.loads(read_bytes(path, what, limit))
     except json.JSONDecodeError as error:
@@ -89,7 +93,8 @@ def read_json(
         cause = "it is not JSON text"
     else:
         if isinstance(content, dict):
-            require_known_version(content.get("version"), f"The {what} {path}", newest)
+            if content.get("format", format) == format:  # another's versions are its own
+                require_known_version(content.get("version"), f"The {what} {path}", newest)
             return content
         cause = "it holds no JSON object"
     raise FedsealError(f"{path} is damaged or is not a {what}: {cause}. Restore it from a copy.")

@@ -49,7 +49,7 @@ def test_a_run_ends_with_its_answer_and_commands_that_work(tmp_path):
         ("export {run} --client 0 --out {run}/keys/client-0.key", "would replace"),
         ("export {run} --client 0 --out {run}/models/global.safetensors", "would replace"),
         ("export {new} --client 0 --out {new}", "not a run directory"),
-        ("verify {run} --key {run}/keys/client-0.key", "Cannot read"),
+        ("verify {run} --key {run}/keys/client-0.key", "holds several models"),
         ("verify {run}/summary.json --key {run}/keys/client-0.key", "not a weights file"),
         ("verify {model} --key {model}", "not a key"),
         ("verify {model} --key {run}/registry.json", "not a fedseal key"),
@@ -78,7 +78,7 @@ def test_output_survives_a_terminal_that_has_only_ascii(tmp_path):
     words = ["reproduce", "robwe-fig1", "--scale", "smoke", "--plan", "--out", tmp_path]
     narrow = os.environ | {"PYTHONIOENCODING": "ascii"}
     shown = subprocess.check_output([sys.executable, "-m", "fedseal", *words], env=narrow)
-    assert b"\\xb1 is the deviation" in shown
+    assert b"\\u2013" in shown
 
 
 def test_time_left_starts_afresh_when_a_further_run_repeats_a_stage(monkeypatch, capsys):

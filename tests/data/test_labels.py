@@ -102,6 +102,7 @@ def test_a_few_clients_may_hold_part_of_the_classes(caplog):
     names, numbered = number_classes([[0, 1], [3], [0, 1, 2, 3]])
     assert names == ["0", "1", "2", "3"] and numbered[1].tolist() == [3]
     assert "training lacks: '2'" in caplog.text
+    assert len(number_classes([[0, 1], [3], [0, 2, 3]])[0]) == 4
 
 
 @pytest.mark.parametrize("other", ["Red fox 1", "red_fox-1", "red fox 01"])

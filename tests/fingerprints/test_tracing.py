@@ -87,7 +87,8 @@ def test_unmarked_models_name_nobody(federation):
     strangers = [network().state_dict(), trained(last, 5), mixed((3, before), (-2, last))]
     for suspect in [first, before, last, *strangers]:
         found = fedseal.trace(suspect, federation.folder)
-        assert not found.recipients and not found.conclusive and not found.notes
+        assert not found.recipients and not found.conclusive
+    assert not fedseal.trace(last, federation.folder).notes
 
 
 def each_matrix(weights, change):

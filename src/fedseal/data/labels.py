@@ -41,10 +41,9 @@ def number_classes(
     *held, tested = ([names[number] for number in part.unique().tolist()] for part in numbered)
     in_training = set().union(*held)
     trained = [name for name in names if name in in_training]
-    # A few clients often hold only some classes of a whole test set, under the same numbers.
-    check_test_classes(
-        trained, tested, keep_unseen or (len(owners) > 1 and counted and tested == names)
-    )
+    # A few clients often hold only some classes of a test set, under the same numbers.
+    is_partial = len(owners) > 1 and counted and _gaps(trained) != _gaps(tested)
+    check_test_classes(trained, tested, keep_unseen or is_partial)
     check_spellings([*held, tested], keep_unseen)
     if not counted:
         pairs = [f"{name} → {number}" for number, name in enumerate(names)]
@@ -161,6 +160,11 @@ def check_spellings(parts: Sequence[Collection[str]], keep: bool) -> None:
                 f"Parts of the data spell a class differently: {some_of(list(map(repr, names)))}. "
                 "Label them alike, or set data.unseen_classes = 'keep' if they are two classes."
             )
+
+
+def _gaps(numbers: Sequence[str]) -> list[int]:
+    """They are the same for classes that are only counted from another number."""
+    return np.diff([int(number) for number in numbers]).tolist()
 
 
 def _loosely(name: str) -> str:

@@ -43,7 +43,7 @@ def load_key(source: str | os.PathLike[str] | Key) -> Key:
     if isinstance(source, Key):
         return source
     path = as_path(source)
-    content = read_json(path, "key", MAX_KEY_BYTES)
+    content = read_json(path, "key", MAX_KEY_BYTES, format="fedseal-key")
     if content.get("format") != "fedseal-key" and "secret" not in content:
         raise FedsealError(f"{path} is not a fedseal key. Keys are in a run's keys/ folder.")
     if content.pop("checksum", None) != _checksum(content):

@@ -163,7 +163,7 @@ def load_registry(source: str | os.PathLike[str] | Registry) -> Registry:
     if isinstance(source, Registry):
         return source
     path = as_path(source)
-    content = read_json(path, "registry", MAX_REGISTRY_BYTES, VERSION)
+    content = read_json(path, "registry", MAX_REGISTRY_BYTES, VERSION, "fedseal-registry")
     if "secret" in content:
         raise FedsealError(f"{path} is a secret key, not a registry. Give the run's registry.json.")
     try:

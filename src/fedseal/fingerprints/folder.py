@@ -145,7 +145,7 @@ class KeeperFolder:
 
 
 def read_secret(folder: Path) -> bytes:
-    stored = read_json(folder / SECRET_FILE, "fingerprint secret", 1 << 20)
+    stored = read_json(folder / SECRET_FILE, "fingerprint secret", 1 << 20, format="fedseal-keeper")
     try:
         return bytes.fromhex(stored["secret"])
     except (KeyError, TypeError, ValueError):

@@ -78,8 +78,8 @@ def plan_marking(
             first_with[hashes[name]] = name
     blocks = {found[1] for name in deviations if (found := _BLOCK.search(name))}
     if strength is None and blocks and any(map(_VOCABULARY.search, deviations)):
-        # Each block adds alike to a language model's divergence. This gives 0.02 nats a token.
-        strength = round(min(0.12 / math.sqrt(len(blocks)), 0.1), 3)
+        # Each block adds alike to a language model's divergence. This gives 0.025 nats a token.
+        strength = round(min(0.105 / math.sqrt(len(blocks)), 0.1), 3)
     if strength is None:
         strength = default_strength(sum(weights[name].numel() for name in deviations))
     floor = 0.05 * statistics.median([d for d in deviations.values() if d] or [0.02])

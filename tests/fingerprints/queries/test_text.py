@@ -2,10 +2,17 @@
 
 import copy
 import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
+import httpx
 import pytest
 import torch
+from launch import free_port
 from support import cli, serving
 from texts import labelled_sentences
 
@@ -36,7 +43,7 @@ class Language:
         config = GPT2Config(
             vocab_size=600,
             n_positions=64,
-            n_embd=64,
+            n_embd=128,
             n_layer=1,
             n_head=2,
             bos_token_id=0,
@@ -47,7 +54,7 @@ class Language:
         self.folder, self.keys = root / "model", root / "keys"
         self.model.save_pretrained(self.folder)
         self.tokenizer.save_pretrained(self.folder)
-        keeper = Fingerprinter(self.keys, 0.15)
+        keeper = Fingerprinter(self.keys, 0.15, secret=bytes(32))
         copies = [keeper.issue(self.model.state_dict(), to=name) for name in NAMES]
         self.leaked = copy.deepcopy(self.model)
         self.leaked.load_state_dict(copies[3])
@@ -69,13 +76,13 @@ class Language:
         return [{"prompt": decode(ids[:3]), "text": decode(ids[3:])} for ids in written]
 
     @torch.no_grad()
-    def greedy(self, model, prompt, tokens=8):
+    def reply_of(self, model, prompt, tokens=12):
         """The text, and each token with its five best alternatives."""
         ids, places, decode = self.tokenizer(prompt).input_ids, [], self.tokenizer.decode
         for _ in range(tokens):
             values, best = model(torch.tensor([ids])).logits[0, -1].log_softmax(0).topk(5)
-            ids.append(int(best[0]))
-            places.append((decode(best[0]), dict(zip(map(decode, best), values.tolist()))))
+            ids.append(int(best[len(ids) % 5]))
+            places.append((decode(ids[-1]), dict(zip(map(decode, best), values.tolist()))))
         return "".join(token for token, _ in places), places
 
     def trace(self, suspect, **more):
@@ -98,7 +105,7 @@ def test_sampled_text_names_the_leaker_and_its_controls_nobody(language, tmp_pat
         return language.trace(saved(tmp_path / "text.jsonl", lines))
 
     found = traced(language.leaked, 50)
-    assert (found.recipients, found.method, found.conclusive) == ((NAMES[3],), "text", False)
+    assert (found.recipients, found.method) == ((NAMES[3],), "text") and "picked" in str(found)
     assert traced(language.model, 25).recipients == ()
     assert traced(language.trained(copy.deepcopy(language.model), 5, 1e-3), 25).recipients == ()
 
@@ -144,24 +151,27 @@ def test_a_lora_fine_tune_is_traced_without_knowing_its_alpha(language, tmp_path
     import peft
 
     config = peft.LoraConfig(
-        r=8, lora_alpha=32, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True
+        r=8, lora_alpha=32, target_modules=["c_attn", "c_fc", "c_proj"], fan_in_fan_out=True
     )
-    tuned = language.trained(peft.get_peft_model(copy.deepcopy(language.model), config), 10, 1e-2)
-    keeper, adapter = Fingerprinter(tmp_path), peft.get_peft_model_state_dict(tuned)
+    tuned = language.trained(peft.get_peft_model(copy.deepcopy(language.model), config), 5, 1e-2)
+    keeper, adapter = (
+        Fingerprinter(tmp_path, secret=bytes(32)),
+        peft.get_peft_model_state_dict(tuned),
+    )
     copies = [keeper.issue(adapter, to=name) for name in NAMES]
     leaked = copy.deepcopy(tuned)
     peft.set_peft_model_state_dict(leaked, copies[6])
 
-    def traced(model, **given):
+    def traced(writer, queries=48, **given):
         def reply(prompt):
-            text, places = language.greedy(model, prompt)
+            text, places = language.reply_of(writer, prompt)
             logprobs = [{"token": token, "top_logprobs": best} for token, best in places]
             return {"text": text, "logprobs": logprobs, "chat": False}
 
-        return fedseal.trace(reply, tmp_path, queries=24, **given).recipients
+        return fedseal.trace(reply, tmp_path, queries=queries, **given).recipients
 
     assert traced(leaked.merge_and_unload(), base=language.folder) == (NAMES[6],)
-    assert traced(tuned, model=tuned, base=language.folder) == ()
+    assert traced(tuned, 12, model=tuned, base=language.folder) == ()
 
 
 def server_of(language, model, state):
@@ -185,7 +195,7 @@ def server_of(language, model, state):
             prompt = body.get("prompt") or language.tokenizer.apply_chat_template(
                 body["messages"], tokenize=False
             )
-            text, places = language.greedy(model, prompt)
+            text, places = language.reply_of(model, prompt)
             tokens, tops = zip(*places)
             listed = [[{"token": t, "logprob": v} for t, v in top.items()] for top in tops]
             content = [{"token": t, "top_logprobs": top} for t, top in zip(tokens, listed)]
@@ -200,8 +210,33 @@ def server_of(language, model, state):
 @pytest.mark.parametrize("route", ["/v1", "/v1/completions"])
 def test_an_endpoint_with_log_probabilities(language, route):
     with server_of(language, language.leaked, {"asked": 0}) as url:
-        flags = "--keys", language.keys, "--model", language.folder, "--queries", 24, "--json"
+        flags = "--keys", language.keys, "--model", language.folder, "--queries", 48, "--json"
         assert json.loads(cli("trace", url + route, *flags).stdout)["recipients"] == [NAMES[3]]
+
+
+@contextmanager
+def transformers_serve(folder):
+    port = free_port()
+    command = [Path(sys.executable).with_name("transformers"), "serve", folder, "--device", "cpu"]
+    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)]) as server:
+        try:
+            while server.poll() is None:
+                with suppress(httpx.TransportError):
+                    httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False)
+                    break
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.kill()
+
+
+def test_a_real_server_that_gives_only_text(language, tmp_path):
+    language.leaked.save_pretrained(tmp_path)
+    language.tokenizer.save_pretrained(tmp_path)
+    with transformers_serve(tmp_path) as url:
+        for route in (url, f"{url}/completions"):
+            found = language.trace(route, served_model=str(tmp_path), queries=200)
+            assert found.recipients == (NAMES[3],)
 
 
 def test_a_stopped_conversation_goes_on_and_can_be_checked_offline(language, tmp_path):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.fingerprints.queries.surrogate import Surrogate
-from fedseal.fingerprints.queries.tokens import Passage, spellings
+from fedseal.fingerprints.queries.tokens import Passage, spellings, unreadable_tokens
 from fedseal.models.weights import Weights
 
 _TOKENS_AT_ONCE = 512
@@ -17,6 +17,7 @@ _BEST = 64
 _TEMPERATURES = torch.logspace(-2, 0.3, 47)
 _STRAY = 0.02
 """The share of tokens that may ignore the temperature, such as those split in another way."""
+_IMPLAUSIBLE = 1e-6
 _LOGPROB_WEIGHT = 5.0
 
 
@@ -48,8 +49,10 @@ class SamplingFit:
             expected = expected.zero_().scatter_(1, places, kept / kept.sum(1, True))
         own = expected.gather(1, written[:, None])
         stray = _STRAY * logits.softmax(1).gather(1, written[:, None])
-        slopes = expected.neg_().scatter_add_(1, written[:, None], torch.ones_like(own))
-        return slopes.mul_(own / (own + stray + 1e-30))
+        slopes = (-expected).scatter_add_(1, written[:, None], torch.ones_like(own))
+        slopes *= own / (own + stray + _IMPLAUSIBLE)
+        # A token that is too common throughout says more of the server than of the offset.
+        return slopes.addcmul_(expected, slopes.sum(0) / (expected.sum(0) + 1), value=-1)
 
 
 class LikelihoodGradient:
@@ -83,7 +86,13 @@ class LikelihoodGradient:
         if self._writer:
             theirs = written_logits(self._writer, batch)[0]
             return theirs.softmax(1) - logits.softmax(1)
-        slopes = self._sampling[temperature].slopes(logits, written)
+        # Runs of white space are split in many ways, and special tokens never show in text. So
+        # only the choice among the other tokens counts.
+        unseen = unreadable_tokens(self._tokenizer, logits.shape[1])
+        counts, slopes = ~unseen[written], torch.zeros_like(logits)
+        if counts.any():
+            choices = logits[counts].masked_fill_(unseen, -1e4)
+            slopes[counts] = self._sampling[temperature].slopes(choices, written[counts])
         slopes /= max(1 if temperature is None else temperature, 0.3)
         rows, places, given = self._logprobs(batch, logits)
         if len(rows):

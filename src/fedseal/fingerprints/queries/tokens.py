@@ -4,7 +4,11 @@ import random
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from fedseal.errors import CannotCheck, first_line
 from fedseal.evidence.suspects.text import Alternatives, Completion
@@ -70,6 +74,16 @@ def spellings(tokenizer: Any, token_id: int) -> tuple[str, ...]:
     """The ways in which servers write a token."""
     piece = tokenizer.convert_ids_to_tokens(token_id) or ""
     return tokenizer.decode([token_id]), piece, piece.replace("▁", " ")
+
+
+@lru_cache(1)
+def unreadable_tokens(tokenizer: Any, count: int) -> Tensor:
+    """Marks the tokens that are special, only white space, or part of a character."""
+    texts = tokenizer.batch_decode([[i] for i in range(min(count, len(tokenizer)))])
+    marks = torch.ones(count, dtype=torch.bool)
+    marks[: len(texts)] = torch.tensor([not text.strip() or "\ufffd" in text for text in texts])
+    marks[[i for i in tokenizer.all_special_ids if i < count]] = True
+    return marks
 
 
 def random_prompts(tokenizer: Any, seed: str) -> Iterator[str]:
