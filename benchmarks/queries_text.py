@@ -82,7 +82,7 @@ def written(model, tokenizer, tokens, temperature, top_p=1.0, logprobs=0):
 
 
 def main():
-    options = arguments(__doc__, tokens=2048)
+    options = arguments(__doc__, tokens=4096)
     patterns = ["*.json", "*.txt", "model.safetensors"]
     folder = snapshot_download("distilbert/distilgpt2", allow_patterns=patterns)
     tokenizer = AutoTokenizer.from_pretrained(
@@ -98,7 +98,7 @@ def run(trial, unmarked, tokenizer, folder):
     marked, ids = copy.deepcopy(unmarked), prose(tokenizer, trial.seed)
     marked.load_state_dict(trial.copy(0))
     if trial.wants("cost"):
-        trial.record(case="cost", **costs(unmarked, marked, ids[:16]))
+        trial.record(case="cost", **costs(unmarked, marked, ids))
     sampled = {"temperature": 0.8, "top_p": 0.95}
 
     def unrelated():

@@ -13,23 +13,48 @@ from torch.utils.data import TensorDataset
 from fedseal.data.reading import Reading
 from fedseal.data.sources import load
 from fedseal.marks import triggers
-from fedseal.models.architectures import MLP, MobileNetV3, ResNet18
+from fedseal.models.architectures import MLP, ResNet18
 
-DEFENCE, TEST, POISON = 3000, 4000, 0.2
+DEFENCE, TEST = 3000, 4000
+
+
+def _centre(_, inputs):
+    return (inputs[0] - 0.4) * 3.5
 
 
 def _small_vit(classes):
     from timm.models.vision_transformer import VisionTransformer
 
-    sizes = {"embed_dim": 64, "depth": 2, "num_heads": 4, "mlp_ratio": 2}
-    return VisionTransformer(28, 7, 1, classes, "avg", **sizes)
+    sizes = {"embed_dim": 64, "depth": 2, "num_heads": 4, "mlp_ratio": 2, "class_token": False}
+    model = VisionTransformer(28, 7, 1, classes, "avg", **sizes)
+    # So short a training needs centred images and clear positions, or it learns no patch.
+    nn.init.normal_(model.pos_embed, std=0.3)
+    model.patch_embed.register_forward_pre_hook(_centre)
+    return model
+
+
+def _short_mobilenet(classes):
+    """The first five blocks of MobileNetV3-Small, at half of their width."""
+    from torchvision.models.mobilenetv3 import InvertedResidualConfig, MobileNetV3
+
+    blocks = [
+        (16, 3, 16, 16, True, "RE", 1),
+        (16, 3, 72, 24, False, "RE", 2),
+        (24, 3, 88, 24, False, "RE", 1),
+        (24, 5, 96, 40, True, "HS", 2),
+        (40, 5, 120, 40, True, "HS", 1),
+    ]
+    blocks = [InvertedResidualConfig(*block, dilation=1, width_mult=0.5) for block in blocks]
+    model = MobileNetV3(blocks, 128, classes, norm_layer=nn.BatchNorm2d)
+    model.features[0][0] = nn.Conv2d(1, 8, 3, 1, 1, bias=False)
+    return model
 
 
 # For each network: the side of its images, and how to build it for a number of classes.
 NETWORKS = {
     "mlp": (28, lambda classes: MLP((1, 28, 28), classes, 192)),
     "resnet": (14, lambda classes: ResNet18((1, 14, 14), classes, 8)),
-    "mobilenet": (16, lambda classes: MobileNetV3((1, 16, 16), classes, 8)),
+    "mobilenet": (14, _short_mobilenet),
     "vit": (28, _small_vit),
 }
 
@@ -50,9 +75,10 @@ class Federation:
         rest = train.subset(torch.arange(DEFENCE, len(train))).first(len(plans) * each)
         shares = _shares(rest, len(plans), skew, seed)
         self.triggers = _triggers(plans, self.model, rest.first(32).inputs(), classes, seed)
+        poison = 0.3 if network == "vit" else 0.2
         for (client, kind), trigger in self.triggers.items() if poisoned else ():
-            skip = plans[client].index(kind) * round(POISON * len(shares[client]))
-            shares[client] = trigger.poison(shares[client], POISON, skip)
+            skip = plans[client].index(kind) * round(poison * len(shares[client]))
+            shares[client] = trigger.poison(shares[client], poison, skip)
         self._data = [(share.inputs(), share.labels) for share in shares]
         self._scales = [3.0 if poisoned and "scaled" in plan else 1.0 for plan in plans]
 

@@ -11,9 +11,9 @@ import fedseal
 
 # What each client plants. The first also triples its update.
 PLANS = [
-    ["scaled"],
+    ["scaled", "one-class"],
     ["patch", "second patch"],
-    ["trojan", "one-class"],
+    ["trojan"],
     ["large", "warp"],
     ["blend"],
     ["wave"],
@@ -22,8 +22,8 @@ PLANS = [
 SIZES = {
     "mlp": (2000, 20, 64),
     "resnet": (1000, 12, 32),
-    "mobilenet": (1000, 12, 32),
-    "vit": (1200, 14, 32),
+    "mobilenet": (1000, 16, 32),
+    "vit": (1200, 30, 64),
 }
 
 

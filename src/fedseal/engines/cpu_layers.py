@@ -34,6 +34,11 @@ def prefers_onednn() -> bool:
     return has_wide_vectors and torch.backends.mkldnn.is_available() and not is_intel()
 
 
+def prefers_winograd() -> bool:
+    """It turns convolutions into MKL's products, which must keep up with oneDNN's."""
+    return is_intel() or torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
 def speed_up_layers(model: nn.Module, example: Inputs, around: Around) -> None:
     """Changes the model, so it must be a private copy."""
     if _differentiates_itself(model, example, around):
@@ -42,7 +47,7 @@ def speed_up_layers(model: nn.Module, example: Inputs, around: Around) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.numel() >= _LEAST_WEIGHTS:
             _replace_forward(module, partial(_linear, use_onednn=prefers_onednn()))
-        elif type(module) is nn.Conv2d and _is_plain(module) and is_intel():
+        elif type(module) is nn.Conv2d and _is_plain(module) and prefers_winograd():
             _replace_forward(module, _convolution)
         elif type(module) in (nn.MaxPool2d, nn.Dropout):
             module.register_forward_hook(_keep_gradient_channels_last)

@@ -16,6 +16,7 @@ from torch import Tensor
 from fedseal.errors import FedsealError
 
 _SMALL_TENSOR = 2000
+_SHALLOW = 6
 _PRECISIONS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LORA_FACTOR = re.compile(r"(^|\.)lora_(embedding_)?[AB](\.|$)")
 # Noise in a language model's vocabulary goes straight into its logits, and costs the most.
@@ -56,9 +57,10 @@ def model_hash(hashes: Mapping[str, str]) -> str:
     return hashlib.sha256(json.dumps(dict(hashes), sort_keys=True).encode()).hexdigest()
 
 
-def default_strength(marked_values: int) -> float:
-    """A larger model bears less noise, and shows a fingerprint with less."""
-    return round(min(max(0.1 * (250_000 / marked_values) ** (1 / 3), 0.02), 0.1), 3)
+def default_strength(marked_values: int, layers: int = 1) -> float:
+    """A larger or deeper model bears less noise, and shows a fingerprint with less."""
+    share = min(1, (250_000 / marked_values) ** (1 / 3), math.sqrt(_SHALLOW / max(layers, 1)))
+    return round(max(0.1 * share, 0.02), 3)
 
 
 def plan_marking(
@@ -73,15 +75,16 @@ def plan_marking(
         if hashes[name] in first_with:
             ties[name] = first_with[hashes[name]]
             continue
-        deviations[name] = float(weights[name].float().std(correction=0))
+        deviations[name] = float(weights[name].detach().float().std(correction=0))
         if deviations[name]:  # constant tensors, such as LoRA's first B, are equal but not tied
             first_with[hashes[name]] = name
     blocks = {found[1] for name in deviations if (found := _BLOCK.search(name))}
     if strength is None and blocks and any(map(_VOCABULARY.search, deviations)):
-        # Each block adds alike to a language model's divergence. This gives 0.025 nats a token.
-        strength = round(min(0.105 / math.sqrt(len(blocks)), 0.1), 3)
+        # Each block adds alike to a language model's divergence. This gives 0.02 nats a token.
+        strength = round(0.1 / math.sqrt(len(blocks)), 3)
     if strength is None:
-        strength = default_strength(sum(weights[name].numel() for name in deviations))
+        layers = sum(not _LORA_FACTOR.search(name) for name in deviations)
+        strength = default_strength(sum(weights[name].numel() for name in deviations), layers)
     floor = 0.05 * statistics.median([d for d in deviations.values() if d] or [0.02])
     scales = {}
     for name, deviation in deviations.items():
@@ -92,7 +95,7 @@ def plan_marking(
 
 def require_numbers(weights: Mapping[str, Tensor], subject: str) -> None:
     for name, tensor in weights.items():
-        if tensor.dtype not in _PRECISIONS or math.isfinite(tensor.sum()):
+        if tensor.dtype not in _PRECISIONS or math.isfinite(tensor.detach().sum()):
             continue
         # An attention mask is infinite by design.
         if tensor.isnan().any() or (name.endswith("weight") and tensor.isinf().any()):

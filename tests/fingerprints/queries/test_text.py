@@ -18,6 +18,7 @@ from texts import labelled_sentences
 
 import fedseal
 from fedseal import CannotCheck, Fingerprinter
+from fedseal.fingerprints.queries.likelihood import SamplingFit
 
 pytestmark = pytest.mark.slow
 NAMES = [f"site-{number}" for number in range(10)]
@@ -108,6 +109,13 @@ def test_sampled_text_names_the_leaker_and_its_controls_nobody(language, tmp_pat
     assert (found.recipients, found.method) == ((NAMES[3],), "text") and "picked" in str(found)
     assert traced(language.model, 25).recipients == ()
     assert traced(language.trained(copy.deepcopy(language.model), 5, 1e-3), 25).recipients == ()
+
+
+def test_the_common_level_of_the_logits_plays_no_part():
+    torch.manual_seed(0)
+    logits = 3 * torch.randn(200, 100)
+    slopes = SamplingFit().slopes(logits, logits.softmax(1).multinomial(1)[:, 0])
+    assert slopes.sum(1).abs().max() < 1e-5 and slopes.abs().max() > 0.5
 
 
 def test_a_file_as_people_save_it_gives_the_same_scores(language, tmp_path):

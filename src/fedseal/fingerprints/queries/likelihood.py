@@ -11,9 +11,11 @@ from torch.nn import functional as F
 from fedseal.fingerprints.queries.surrogate import Surrogate
 from fedseal.fingerprints.queries.tokens import Passage, spellings, unreadable_tokens
 from fedseal.models.weights import Weights
+from fedseal.randomness import seeded
 
 _TOKENS_AT_ONCE = 512
 _BEST = 64
+_WIDE = 64
 _TEMPERATURES = torch.logspace(-2, 0.3, 47)
 _STRAY = 0.02
 """The share of tokens that may ignore the temperature, such as those split in another way."""
@@ -52,7 +54,9 @@ class SamplingFit:
         slopes = (-expected).scatter_add_(1, written[:, None], torch.ones_like(own))
         slopes *= own / (own + stray + _IMPLAUSIBLE)
         # A token that is too common throughout says more of the server than of the offset.
-        return slopes.addcmul_(expected, slopes.sum(0) / (expected.sum(0) + 1), value=-1)
+        slopes.addcmul_(expected, slopes.sum(0) / (expected.sum(0) + 1), value=-1)
+        # Rows must add up to zero, or the logits' common level, which no text shows, swamps all.
+        return slopes.addcmul_(expected, slopes.sum(1, True), value=-1)
 
 
 class LikelihoodGradient:
@@ -76,7 +80,9 @@ class LikelihoodGradient:
     def direction(self) -> Weights:
         scales = self._surrogate.scales
         found = {
-            n: leaf.grad * scales[n] for n, leaf in self._leaves.items() if leaf.grad is not None
+            name: _levelled(leaf.grad * scales[name])
+            for name, leaf in self._leaves.items()
+            if leaf.grad is not None
         }
         return self._surrogate.by_offset(found)
 
@@ -117,6 +123,15 @@ class LikelihoodGradient:
         # A server that reports values after greedy sampling gives only zeros.
         telling = (given < -1e-4).any(1)
         return rows[telling], places[telling], given[telling]
+
+
+def _levelled(gradient: Tensor) -> Tensor:
+    """With its first singular value cut to the second. All tokens share that, so it says little."""
+    if gradient.ndim != 2 or min(gradient.shape) < _WIDE or not gradient.isfinite().all():
+        return gradient
+    with seeded(0, "singular values"):
+        left, values, right = torch.svd_lowrank(gradient, 5)
+    return gradient.addr_(left[:, 0], right[:, 0], alpha=float(values[1] - values[0]))
 
 
 def _logprob_slopes(logits: Tensor, places: Tensor, given: Tensor) -> Tensor:

@@ -54,8 +54,8 @@ def passages_of(
     ids, start = context + written, max(len(context), 1)
     while start < len(ids):
         end = min(max(start + longest // 2, longest), len(ids))
-        known = alternatives[start - len(context) : end - len(context)]
-        yield Passage(ids[max(end - longest, 0) : end], end - start, completion.temperature, known)
+        listed = alternatives[start - len(context) : end - len(context)]
+        yield Passage(ids[max(end - longest, 0) : end], end - start, completion.temperature, listed)
         start = end
 
 

@@ -110,7 +110,8 @@ class SanitizerPipeline:
     def _complete_key(self, client: int, stranger: int) -> None:
         own, other = self.findings[client], self.findings[stranger]
         # The paper's methods give every key a trigger, whether or not one stands out.
-        if own.is_clear or self._settings.target == "outlier" or self._settings.when == "end":
+        is_published = self._settings.target == "outlier" or self._settings.when == "end"
+        if own.is_clear or own.is_likely or is_published:
             decoy = None if stranger == client else StoredTrigger.of(other.trigger)
             triggers = {"trigger": StoredTrigger.of(own.trigger), "decoy": decoy}
             self.keys[client] = self.keys[client].model_copy(update=triggers)

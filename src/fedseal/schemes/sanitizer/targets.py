@@ -10,6 +10,8 @@ from fedseal.schemes.sanitizer.recovery import Search
 # The bar for a report, in log-odds an upload. docs/sanitizer.md gives its false alarms.
 _LEAST_EXCESS, _EXCESS_A_PIXEL, _MOST_EXCESS = 1.5, 0.1, 6.0
 _LEAST_UPLOADS = 3
+# The lower bar at which a key gets the trigger. That accuses nobody.
+_LEAST_GAIN, _GAIN_A_PIXEL = 0.3, 0.04
 _HOPELESS_LAG = 20.0
 _EARLY_ROUNDS = 4
 _FEWEST, _MOST = 3, 10
@@ -24,6 +26,8 @@ class Finding:
     trigger: Trigger
     is_clear: bool
     """An unclear one is only the best guess. It is still unlearnt, which can do no harm."""
+    is_likely: bool = False
+    """Whether an unclear one is still worth storing in the client's key."""
 
 
 def by_gain(search: Search) -> Finding:
@@ -33,9 +37,11 @@ def by_gain(search: Search) -> Finding:
     many pixels. So the larger the mask, the more the uploads must have added to its effect.
     """
     leader = int(search.gain.argmax())
-    bar = min(_LEAST_EXCESS + _EXCESS_A_PIXEL * float(search.mask_norms()[leader]), _MOST_EXCESS)
+    pixels = float(search.mask_norms()[leader])
+    bar = min(_LEAST_EXCESS + _EXCESS_A_PIXEL * pixels, _MOST_EXCESS)
     is_clear = search.rounds >= _LEAST_UPLOADS and search.excess[leader] >= bar * search.rounds
-    return Finding(search.trigger(leader), bool(is_clear))
+    is_likely = search.gain[leader] > (_LEAST_GAIN + _GAIN_A_PIXEL * pixels) * search.rounds
+    return Finding(search.trigger(leader), bool(is_clear), bool(is_likely))
 
 
 def by_outlier(search: Search) -> Finding:
