@@ -146,7 +146,7 @@ def run(name, seed, options):
             "scores: new head": (new_head, 1, 2000),
             "scores: 4 bits": (four_bits, 1, 2000),
             "scores: lightly tuned": (lambda: tuned(mean_of(1), 500, 5), 1, 2000),
-            "scores: tuned": (lambda: tuned(mean_of(1), 10_000, 3), 1, 2000),
+            "scores: tuned": (lambda: tuned(mean_of(1), 10_000, 3), 1, 4000),
             "scores: distilled": (student, 1, 1000),
             "labels: as issued": (lambda: mean_of(1), 1, 1000),
             "labels: 4 colluders": (lambda: mean_of(4), 4, 5000),

@@ -14,7 +14,9 @@ from federation import NETWORKS, Federation
 import fedseal
 
 PLANS = [["patch"]] * 3 + [[]] * 7
-IMAGES, ROUNDS = 800, 12
+IMAGES = 800
+# Rounds and batch size.
+SIZES = {"mlp": (20, 32), "resnet": (10, 32), "mobilenet": (12, 32), "vit": (36, 64)}
 
 
 def count(network, seed, skew):
@@ -22,7 +24,7 @@ def count(network, seed, skew):
     with TemporaryDirectory() as folder:
         settings = {"clients": len(PLANS), "seed": seed, "relearning_steps": 1}
         server = fedseal.Sanitizer(run.model, run.defence, folder=folder, **settings)
-        for sent, uploads in run.train(ROUNDS):
+        for sent, uploads in run.train(*SIZES[network]):
             server.inspect(sent, uploads)
         success = run.attack_success(run.with_fresh_statistics(run.model))
         reported = server.finish(run.model)

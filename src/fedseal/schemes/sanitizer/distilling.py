@@ -14,7 +14,9 @@ from fedseal.schemes.sanitizer.pool import TriggerPool
 from fedseal.schemes.sanitizer.relearning_data import RelearningData
 from fedseal.schemes.sanitizer.server_model import ServerModel
 
-_STAMPED_WEIGHT, _LABEL_WEIGHT, _MARK_WEIGHT = 0.45, 0.1, 0.2
+_LABEL_WEIGHT, _MARK_WEIGHT = 0.1, 0.2
+# A network without normalisation forgets a backdoor easily, and pays for more with accuracy.
+_STAMPED_IF_PLAIN, _STAMPED_IF_NORMALISED = 0.15, 1.3
 _CHALLENGE_WEIGHTS = 0.1, 5.0
 _TEMPERATURE = 3.0
 _RELATIVE_RATE, _DECAY = 0.0225, 0.4
@@ -35,6 +37,8 @@ class Distillation:
         self.parameters = server_model.trainable(self.student)
         self.steps = steps or max(_LEAST_STEPS, data.challenge_images)
         self.optimiser = self._optimiser()
+        is_normalised = server_model.layout.has_batch_norm or server_model.has_layer_norm
+        self._stamped_weight = _STAMPED_IF_NORMALISED if is_normalised else _STAMPED_IF_PLAIN
         self._pool = TriggerPool(server_model.shape, data.triggers, server_model.device)
         self._challenges = _ChallengeProgress(data, server_model.layout.classes, self.steps)
         normalise_by_first(self.student, min(self.batch, len(server_model.defence)))
@@ -80,7 +84,7 @@ class Distillation:
         self._challenges.record(asked, scores["challenge"].detach(), answers, step)
         clean = F.cross_entropy(scores["clean"] / _TEMPERATURE, wanted)
         stamped = F.cross_entropy(scores["stamped"] / _TEMPERATURE, wanted[originals])
-        loss = _TEMPERATURE**2 * (clean + _STAMPED_WEIGHT * stamped)
+        loss = _TEMPERATURE**2 * (clean + self._stamped_weight * stamped)
         loss = loss + _LABEL_WEIGHT * F.cross_entropy(scores["clean"][::2], labels[::2])
         loss = loss + self._challenges.weight * F.cross_entropy(scores["challenge"], answers)
         if data.clients:

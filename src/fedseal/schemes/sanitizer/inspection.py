@@ -50,6 +50,9 @@ class Inspector:
         self.searches: dict[int, Search] = {}
         self._waiting: list[_Case] = []
         self._units = _units_of(model, server_model) if settings.subnet < 1 else []
+        # A narrowed transformer misleads for many rounds, so widening would come too late.
+        starts_whole = settings.widen and server_model.has_layer_norm
+        self._first_share = 1.0 if starts_whole else settings.subnet
         # Half of the budget is for uploads that wait, and half for activations.
         self._half_budget = settings.memory_mb << 19
         case_bytes = 3 * weight_bytes(model)
@@ -65,7 +68,7 @@ class Inspector:
         settings, server_model = self._settings, self._server_model
         if client not in self.searches or not settings.spread:
             self.searches[client] = Search.start(
-                server_model.layout.classes, server_model.shape, settings.subnet
+                server_model.layout.classes, server_model.shape, self._first_share
             )
         search = self.searches[client]
         is_due = (round + client) % settings.recovery_every == 0

@@ -28,6 +28,7 @@ class ServerModel:
             isinstance(module, nn.Conv2d) and module.stride != module.kernel_size
             for module in model.modules()
         )
+        self.has_layer_norm = any(isinstance(module, nn.LayerNorm) for module in model.modules())
         self._model, self._around = fastest_form(model, self.example)
 
     def with_weights(self, weights: Weights) -> nn.Module:

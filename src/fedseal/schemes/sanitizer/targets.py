@@ -8,7 +8,7 @@ from fedseal.marks.triggers import Trigger
 from fedseal.schemes.sanitizer.recovery import Search
 
 # The bar for a report, in log-odds an upload. docs/sanitizer.md gives its false alarms.
-_LEAST_EXCESS, _EXCESS_A_PIXEL, _MOST_EXCESS = 1.5, 0.1, 6.0
+_LEAST_EXCESS, _EXCESS_A_PIXEL, _MOST_EXCESS = 0.9, 0.1, 6.5
 _LEAST_UPLOADS = 3
 # The lower bar at which a key gets the trigger. That accuses nobody.
 _LEAST_GAIN, _GAIN_A_PIXEL = 0.3, 0.04
@@ -34,12 +34,14 @@ def by_gain(search: Search) -> Finding:
     """The class whose trigger works better in the uploads than in the models that were sent.
 
     A client who holds much of one class also makes that class easier to reach, but only through
-    many pixels. So the larger the mask, the more the uploads must have added to its effect.
+    many pixels. So the larger the mask, the more the uploads must have added to its effect. And
+    most of the gain must need the trigger, because a large bias is never taken off exactly.
     """
     leader = int(search.gain.argmax())
     pixels = float(search.mask_norms()[leader])
     bar = min(_LEAST_EXCESS + _EXCESS_A_PIXEL * pixels, _MOST_EXCESS)
-    is_clear = search.rounds >= _LEAST_UPLOADS and search.excess[leader] >= bar * search.rounds
+    least = max(bar * search.rounds, float(search.gain[leader]) / 2)
+    is_clear = search.rounds >= _LEAST_UPLOADS and search.excess[leader] >= least
     is_likely = search.gain[leader] > (_LEAST_GAIN + _GAIN_A_PIXEL * pixels) * search.rounds
     return Finding(search.trigger(leader), bool(is_clear), bool(is_likely))
 
