@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import pytest
 from launch import NODES, Federation
 from safetensors.torch import load_file
 from support import ROOT, key
@@ -13,6 +14,7 @@ from support import ROOT, key
 import fedseal
 from fedseal.evidence.keys import load_key
 
+pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples/flower"
 
 

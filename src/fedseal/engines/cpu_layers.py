@@ -14,7 +14,7 @@ from fedseal.engines import winograd
 from fedseal.engines.early_pooling import defer_output, deferred_norm, layers_before_pooling
 from fedseal.federation.optimisers import factors_wanted_for
 from fedseal.models.calls import Inputs, call, placer, same_outputs
-from fedseal.models.channels_last import Around
+from fedseal.models.channels_last import Around, is_unsafe_channels_last
 from fedseal.models.copying import copy_model
 from fedseal.models.weights import logits
 from fedseal.randomness import seeded
@@ -41,7 +41,7 @@ def prefers_winograd() -> bool:
 
 def speed_up_layers(model: nn.Module, example: Inputs, around: Around) -> None:
     """Changes the model, so it must be a private copy."""
-    if _differentiates_itself(model, example, around):
+    if is_unsafe_channels_last(model) or _differentiates_itself(model, example, around):
         return
     _pool_early(model, _layers_to_defer(model, example, around))
     for module in model.modules():

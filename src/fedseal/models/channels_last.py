@@ -25,10 +25,22 @@ class _ViewAsReshape(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def is_unsafe_channels_last(model: nn.Module) -> bool:
+    """oneDNN writes past its memory when it trains a strided 1x1 convolution with few inputs."""
+    vector = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+    return any(
+        isinstance(layer, nn.Conv2d)
+        and layer.kernel_size == (1, 1) != layer.stride
+        and layer.in_channels // layer.groups < vector
+        for layer in model.modules()
+    )
+
+
 def fastest_form(model: nn.Module, example: Inputs) -> tuple[nn.Module, Around]:
     """A copy of the model that computes the same, and the context in which to call it."""
     has_images = any(tensor.ndim == 4 for tensor in tensors_in(example))
-    if has_images and any(isinstance(module, nn.Conv2d) for module in model.modules()):
+    convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
+    if has_images and convolves and not is_unsafe_channels_last(model):
         example = placer(model)(example)
         expected = logits(call(copy_model(model).eval(), example))
         arounds: list[Around] = [nullcontext, _ViewAsReshape]

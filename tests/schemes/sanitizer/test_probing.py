@@ -82,5 +82,8 @@ def test_the_pool_climbs_the_loss():
 def test_a_report_needs_more_for_a_larger_mask(pixels, excess, uploads, reported):
     search = Search.start(10, (1, 28, 28), 1.0)
     search.free[4, 0] = torch.where(torch.arange(784) < pixels, 20.0, -20.0).view(28, 28)
-    search.gain[4], search.excess[4], search.rounds = 100, excess * uploads, uploads
+    search.gain[4] = search.excess[4] = excess * uploads
+    search.rounds = uploads
     assert targets.by_gain(search).is_clear == reported
+    search.gain[4] *= 3  # most of it now shows on unstamped images too
+    assert not targets.by_gain(search).is_clear

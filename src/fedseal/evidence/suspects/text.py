@@ -11,6 +11,7 @@ from fedseal.errors import CannotCheck, first_line, nearest
 from fedseal.storage import read_bytes
 
 MAX_FILE_BYTES = 64 << 20
+_FIELDS = ("prompt", "messages", "text", "temperature", "chat", "logprobs")
 Messages = list[dict[str, str]]
 Alternatives = dict[str, float]
 
@@ -45,7 +46,7 @@ def completion_of(fields: Any) -> Completion:
     prompt, text = fields.get("prompt", fields.get("messages")), fields.get("text")
     for name, value in (("prompt", prompt), ("text", text)):
         if value is None:
-            others = [str(key) for key in fields if key not in ("prompt", "text", "temperature")]
+            others = [str(key) for key in fields if key not in _FIELDS]
             hint = nearest(name, others).replace("Did you mean", "Is that")
             raise ValueError(f"has no '{name}'. {hint}".rstrip(". "))
     is_chat = isinstance(prompt, list) and prompt and all(map(_is_message, prompt))
