@@ -17,8 +17,12 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The longest go first, so that no worker is left alone with them at the end."""
+    for item in items:
+        if "sanitizer" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.stem not in ("test_docs", "test_processes"))
 
 

@@ -29,6 +29,7 @@ def shortened(words):
     return [*words, "--plan"] if words[0] == "reproduce" else words
 
 
+@pytest.mark.slow
 def test_the_demo_and_then_every_command_and_program_in_the_manual(tmp_path):
     with chdir(tmp_path):
         shown = cli("demo", "--out", "demo").output
@@ -70,6 +71,7 @@ def test_every_setting_preset_and_public_name_is_in_the_manual():
     assert all(f"`{name}`" in guide and getattr(fedseal, name) for name in fedseal.__all__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "pattern"),
     [

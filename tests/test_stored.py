@@ -30,6 +30,7 @@ def test_keys_give_the_verdicts_that_they_gave(stored, tmp_path):
     assert not fedseal.verify(stored / f"models/{unmarked}.safetensors", key(stored))
 
 
+@pytest.mark.slow
 def test_a_run_is_reported_and_goes_on(stored, tmp_path):
     run = RunDirectory(shutil.copytree(stored, tmp_path / "run"))
     assert cli("report", run.path).exit_code == 0

@@ -14,6 +14,7 @@ def by_strength(results):
     return {(row["attack"], row["strength"]): row for row in results["attacks"]}
 
 
+@pytest.mark.slow
 def test_what_a_mark_in_weights_survives_and_what_it_does_not(robwe, tmp_path):
     folder = shutil.copytree(robwe, tmp_path / "run")
     results = json.loads(cli("attack", folder, "--json").stdout)
@@ -33,6 +34,7 @@ def test_what_a_mark_in_weights_survives_and_what_it_does_not(robwe, tmp_path):
     assert (folder / "attacks.png").exists() and "Wins: " in (folder / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_what_a_challenge_survives_and_what_it_does_not(sanitizer, tmp_path):
     only = ["quantisation", "permutation", "JPEG on queries", "noise on queries", "distillation"]
     folder = shutil.copytree(sanitizer, tmp_path / "run")

@@ -26,6 +26,7 @@ def test_trace(robwe):
     assert (result.exit_code, json.loads(result.stdout)["clients"]) == (0, [0])
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_its_answer_and_commands_that_work(tmp_path):
     small = ["model.width=8", "data.max_per_client=20", "federation.rounds=4"]
     words = [word for setting in small for word in ("--set", setting)]
@@ -74,6 +75,7 @@ def test_bad_input_exits_2_with_its_cause(robwe, tmp_path, command, message):
     assert key(run).read_bytes() == key(robwe).read_bytes()
 
 
+@pytest.mark.slow
 def test_output_survives_a_terminal_that_has_only_ascii(tmp_path):
     words = ["reproduce", "robwe-fig1", "--scale", "smoke", "--plan", "--out", tmp_path]
     narrow = os.environ | {"PYTHONIOENCODING": "ascii"}

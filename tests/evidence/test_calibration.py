@@ -44,6 +44,7 @@ def assert_calibrated(findings, trials, chance):
         assert expected - slack <= (p_values <= level).mean() <= expected + slack
 
 
+@pytest.mark.slow
 def test_ten_thousand_pairs_of_a_key_and_weights_that_lack_it(robwe, tmp_path):
     torch.manual_seed(0)
     run(tmp_path, {"seed": 1, "federation.rounds": 1}, base=ROBWE)
@@ -71,6 +72,7 @@ def test_ten_thousand_pairs_of_a_key_and_weights_that_lack_it(robwe, tmp_path):
     assert min(examination.decisive(own)["p_value"] for examination in examinations) > 1e-3
 
 
+@pytest.mark.slow
 def test_challenges_put_to_models_that_lack_them(sanitizer):
     torch.manual_seed(0)
     models = [model_of(sanitizer), model_of(sanitizer, "models/undefended.safetensors")]

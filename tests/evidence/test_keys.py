@@ -44,6 +44,7 @@ def mutated(content, data):
     return content[:start] + put + content[end:]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(data=st.data(), victim=st.sampled_from(["key", "registry"]), client=st.sampled_from([0, 1]))
 def test_a_mutated_file_is_refused_or_gives_the_same_verdict(robwe, tmp_path, data, victim, client):

@@ -25,6 +25,7 @@ SCHEMES = {
 SECRET = {"scheme.research_keys": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_killed_at_any_moment_it_ends_as_the_uninterrupted_run(tmp_path, scheme):
     settings = merged(TINY, THREE, SCHEMES[scheme])

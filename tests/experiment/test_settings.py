@@ -97,6 +97,7 @@ def test_divergence_stops_the_run_without_a_model(tmp_path, scheme):
     assert not (tmp_path / "models").exists()
 
 
+@pytest.mark.slow
 def test_a_dirichlet_that_redrawing_would_never_satisfy(tmp_path):
     images, labels = (part[:2000].numpy() for part in sample())
     np.savez(tmp_path / "d.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)

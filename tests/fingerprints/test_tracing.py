@@ -160,6 +160,7 @@ def test_a_server_that_forgets_to_restore_accuses_no_innocent(tmp_path):
     assert careless.named(careless.models[-1]) == []
 
 
+@pytest.mark.slow
 def test_innocent_scores_are_standard_normal(federation):
     model = list(KeeperFolder(federation.folder).models.values())[-1]
     suspect = open_suspect(THEFTS["tuned"](federation.sold[0]))

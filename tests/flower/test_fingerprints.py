@@ -102,6 +102,7 @@ STRATEGIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_the_run_is_the_plain_run_and_each_node_is_traced(name, tmp_path, caplog):
     mods, seen = [fixedclipping_mod] * (name == "client DP"), {}

@@ -100,6 +100,7 @@ def test_sanitizer_with_clients_that_know_nothing_of_it(tmp_path):
     assert all(fedseal.verify(model, key) for key in keys)
 
 
+@pytest.mark.slow
 def test_the_wait_for_nodes_is_bounded(tmp_path):
     strategy = RobWEStrategy(build(), EXAMPLE, clients=3, folder=tmp_path / "own", patience=0.05)
     with pytest.raises(FedsealError, match="Only 2 of 3 clients"):

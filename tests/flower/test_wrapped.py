@@ -81,6 +81,7 @@ def sanitizing(folder, inner, build=normalised):
     return SanitizerStrategy(inner, build(), DEFENCE, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_without_relearning")
 @pytest.mark.parametrize("case", CASES)
 def test_under_sanitizer_a_strategy_trains_as_it_does_alone(tmp_path, case):

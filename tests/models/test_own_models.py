@@ -29,6 +29,7 @@ def exported(folder, build):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "head"),
     [

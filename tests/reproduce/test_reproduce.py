@@ -18,6 +18,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("results")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", TABLES)
 def test_every_table_runs_at_smoke_scale(table, folder):
     result = cli("reproduce", table, "--scale", "smoke", "--out", folder)

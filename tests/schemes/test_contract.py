@@ -155,6 +155,7 @@ def cases():
             yield pytest.param(name, True, id=f"{name} with fingerprints", marks=marks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("driver", [simulated, in_a_loop, on_flower])
 @pytest.mark.parametrize(("name", "fingerprints"), list(cases()))
 def test_it_runs_resumes_and_verifies(tmp_path, driver, name, fingerprints):

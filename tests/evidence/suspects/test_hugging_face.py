@@ -128,6 +128,7 @@ def stolen(model, family, weights):
     return tuned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "vit"])
 def test_an_adapter_verifies_and_is_traced_in_each_form(mark_in, tmp_path, family):
     (model := built(family)).save_pretrained(tmp_path / "base")

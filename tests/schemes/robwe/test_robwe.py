@@ -21,6 +21,7 @@ def test_each_key_verifies_its_own_model_alone(robwe, tmp_path):
     assert not fedseal.verify(robwe / "models/global.safetensors", key(robwe))
 
 
+@pytest.mark.slow
 def test_marks_cost_little_and_federation_beats_training_alone(robwe, tmp_path):
     unmarked = run(tmp_path / "fedrep", {"scheme.name": "fedrep"}, base=ROBWE)
     alone = run(tmp_path / "local", {"scheme.name": "local"}, base=ROBWE)
@@ -66,6 +67,7 @@ def test_without_a_detector_false_bits_reach_the_model(tmp_path):
     assert not summary["flagged"] and summary["clients"][tamperer]["slice_match_rate"] < 0.2
 
 
+@pytest.mark.slow
 def test_the_published_loss_and_detector(tmp_path):
     everyone = {"fraction": 1.0, "rounds": 2}
     changes = {"scheme.preset": "paper", "adversary": {"fraction": 0.2, "tamper": 0.3}}
@@ -124,6 +126,7 @@ def test_no_head_and_no_private_key_reaches_the_server(tmp_path, monkeypatch):
     assert (64, 128) in shapes and not {(10, 64), (10,)} & shapes
 
 
+@pytest.mark.slow
 def test_fedipr_marks_crowd_each_other_out(tmp_path):
     changes = {"scheme.name": "fedipr", "model.width": 40, "robwe.bits": 60}
     alone, crowded = (
