@@ -77,7 +77,7 @@ def test_the_pool_climbs_the_loss():
 
 @pytest.mark.parametrize(
     ("pixels", "excess", "uploads", "reported"),
-    [(10, 3, 8, True), (40, 3, 8, False), (200, 7, 8, True), (10, 9, 2, False), (1, 1, 8, False)],
+    [(10, 2.5, 8, True), (40, 3, 8, False), (200, 7, 8, True), (10, 9, 2, False), (1, 1, 8, False)],
 )
 def test_a_report_needs_more_for_a_larger_mask(pixels, excess, uploads, reported):
     search = Search.start(10, (1, 28, 28), 1.0)
@@ -85,5 +85,6 @@ def test_a_report_needs_more_for_a_larger_mask(pixels, excess, uploads, reported
     search.gain[4] = search.excess[4] = excess * uploads
     search.rounds = uploads
     assert targets.by_gain(search).is_clear == reported
+    assert not targets.by_gain(search, has_batch_norm=True).is_clear or excess > 2.5
     search.gain[4] *= 3  # most of it now shows on unstamped images too
     assert not targets.by_gain(search).is_clear

@@ -158,8 +158,9 @@ class Inspector:
             targets.drop_hopeless(search)
 
     def finding(self, client: int) -> Finding:
-        choose = targets.by_gain if self._settings.target == "gain" else targets.by_outlier
-        return choose(self.searches[client])
+        if self._settings.target == "outlier":
+            return targets.by_outlier(self.searches[client])
+        return targets.by_gain(self.searches[client], self._server_model.layout.has_batch_norm)
 
     def findings_in(self, final: Weights, clients: list[int]) -> dict[int, Finding]:
         """Post hoc, nothing ties a trigger to a client, so nobody is reported.

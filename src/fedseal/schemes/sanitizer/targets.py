@@ -9,6 +9,8 @@ from fedseal.schemes.sanitizer.recovery import Search
 
 # The bar for a report, in log-odds an upload. docs/sanitizer.md gives its false alarms.
 _LEAST_EXCESS, _EXCESS_A_PIXEL, _MOST_EXCESS = 0.9, 0.1, 6.5
+# Averaged statistics make the sent model's log-odds swing from round to round.
+_LEAST_WITH_BATCH_NORM = 2.0
 _LEAST_UPLOADS = 3
 # The lower bar at which a key gets the trigger. That accuses nobody.
 _LEAST_GAIN, _GAIN_A_PIXEL = 0.3, 0.04
@@ -30,7 +32,7 @@ class Finding:
     """Whether an unclear one is still worth storing in the client's key."""
 
 
-def by_gain(search: Search) -> Finding:
+def by_gain(search: Search, has_batch_norm: bool = False) -> Finding:
     """The class whose trigger works better in the uploads than in the models that were sent.
 
     A client who holds much of one class also makes that class easier to reach, but only through
@@ -39,7 +41,8 @@ def by_gain(search: Search) -> Finding:
     """
     leader = int(search.gain.argmax())
     pixels = float(search.mask_norms()[leader])
-    bar = min(_LEAST_EXCESS + _EXCESS_A_PIXEL * pixels, _MOST_EXCESS)
+    floor = _LEAST_WITH_BATCH_NORM if has_batch_norm else _LEAST_EXCESS
+    bar = min(floor + _EXCESS_A_PIXEL * pixels, _MOST_EXCESS)
     least = max(bar * search.rounds, float(search.gain[leader]) / 2)
     is_clear = search.rounds >= _LEAST_UPLOADS and search.excess[leader] >= least
     is_likely = search.gain[leader] > (_LEAST_GAIN + _GAIN_A_PIXEL * pixels) * search.rounds
