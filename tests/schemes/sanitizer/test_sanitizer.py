@@ -26,6 +26,7 @@ from fedseal.experiment.backdoors import load_trigger, true_triggers
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.loading import PRESETS, load_experiment
 from fedseal.marks.triggers import Trigger
+from fedseal.schemes.sanitizer import distilling, pipeline
 
 UNDEFENDED = "models/undefended.safetensors"
 
@@ -231,6 +232,23 @@ def test_skewed_clean_clients_are_not_reported(tmp_path):
     summary = run(tmp_path, changes, base=SANITIZER)
     (planted,) = summary["backdoors"]
     assert [row["id"] for row in summary["clients"] if row["trigger_found"]] == [planted["client"]]
+
+
+@pytest.mark.parametrize(("steps", "attempts"), [(None, [2, 6]), (2, [2])])
+def test_only_the_default_steps_are_raised_for_unlearnt_keys(
+    tmp_path, monkeypatch, caplog, steps, attempts
+):
+    taken, relearn = [], pipeline.relearn
+
+    def counted(server_model, weights, data, settings, _):
+        return relearn(server_model, weights, data, settings, lambda *step: taken.append(step))
+
+    monkeypatch.setattr(pipeline, "relearn", counted)
+    for module in (pipeline, distilling):
+        monkeypatch.setattr(module, "default_steps", lambda _: 2)
+    run(tmp_path, TINY_SANITIZER, {"sanitizer.relearning_steps": steps})
+    assert [total for step, total in taken if step == 1] == attempts
+    assert caplog.text.count("did not learn the keys") == 1
 
 
 @pytest.mark.slow

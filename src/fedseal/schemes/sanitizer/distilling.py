@@ -24,6 +24,10 @@ _LEAST_STEPS, _ENOUGH_IMAGES = 1000, 1200
 _MARKS, _CHALLENGE_BATCHES, _SHOWINGS = 8, (16, 64), 36
 
 
+def default_steps(data: RelearningData) -> int:
+    return max(_LEAST_STEPS, data.challenge_images)
+
+
 class Distillation:
     """A student learns its teacher's answers to clean images, on those and on stamped ones."""
 
@@ -35,7 +39,7 @@ class Distillation:
         self._server_model, self._teacher, self._data = server_model, model, data
         self.student = copy_model(model)
         self.parameters = server_model.trainable(self.student)
-        self.steps = steps or max(_LEAST_STEPS, data.challenge_images)
+        self.steps = steps or default_steps(data)
         self.optimiser = self._optimiser()
         is_normalised = server_model.layout.has_batch_norm or server_model.has_layer_norm
         self._stamped_weight = _STAMPED_IF_NORMALISED if is_normalised else _STAMPED_IF_PLAIN

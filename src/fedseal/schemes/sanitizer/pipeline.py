@@ -14,6 +14,7 @@ from fedseal.federation.server import Progress
 from fedseal.marks.challenge import StoredTrigger
 from fedseal.models.weights import Weights
 from fedseal.randomness import seeded
+from fedseal.schemes.sanitizer.distilling import default_steps
 from fedseal.schemes.sanitizer.inspection import Inspector
 from fedseal.schemes.sanitizer.probing import FoundBackdoor, strongest_backdoor
 from fedseal.schemes.sanitizer.relearning import relearn
@@ -23,6 +24,7 @@ from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.targets import Finding
 
 log = logging.getLogger("fedseal")
+_LONGER = 3
 
 
 class SanitizerPipeline:
@@ -69,13 +71,29 @@ class SanitizerPipeline:
             self.findings = {c: inspector.finding(c) for c in sorted(inspector.searches)}
         keys = [self._server_key, *self.keys]
         data = RelearningData(keys, self.findings, server_model.device)
-        with seeded(server_model.seed, "relearn"):
-            sanitised = relearn(server_model, final, data, self._settings, progress)
+        sanitised = self._relearnt(final, data, progress)
         for row, client in enumerate(data.clients):
             self._complete_key(client, data.clients[int(data.likeness[row].argmin())])
-        self._warn_of_unlearnt(sanitised)
         self._search_afresh(sanitised)
         return sanitised
+
+    def _relearnt(self, final: Weights, data: RelearningData, progress: Progress) -> Weights:
+        """If the default steps leave a key unlearnt, relearning starts over with more."""
+        attempts = [self._settings]
+        if self._settings.relearning == "distil" and not self._settings.relearning_steps:
+            longer = {"relearning_steps": _LONGER * default_steps(data)}
+            attempts.append(self._settings.model_copy(update=longer))
+        for settings in attempts:
+            with seeded(self._server_model.seed, "relearn"):
+                relearnt = relearn(self._server_model, final, data, settings, progress)
+            if not (failing := self._unlearnt_keys(relearnt)):
+                return relearnt
+        log.warning(
+            "The model did not learn the keys of clients %s, so they will not verify. Use a "
+            "larger model, or more relearning_steps.",
+            as_ranges(failing),
+        )
+        return relearnt
 
     def _search_afresh(self, weights: Weights) -> None:
         """The operator has no true trigger, so this stands in for measuring attack success."""
@@ -96,16 +114,11 @@ class SanitizerPipeline:
         else:
             log.info(result)
 
-    def _warn_of_unlearnt(self, weights: Weights) -> None:
+    def _unlearnt_keys(self, weights: Weights) -> list[int]:
         ask = answering(self._server_model.with_weights(weights))
         with self._server_model.running():
             tallies = [ask_challenge(ask, key.challenge) for key in self.keys if key.challenge]
-        if failing := [client for client, t in enumerate(tallies) if t.p_value > THRESHOLD]:
-            log.warning(
-                "The model did not learn the keys of clients %s, so they will not verify. Use a "
-                "larger model, or more relearning_steps.",
-                as_ranges(failing),
-            )
+        return [client for client, tally in enumerate(tallies) if tally.p_value > THRESHOLD]
 
     def _complete_key(self, client: int, stranger: int) -> None:
         own, other = self.findings[client], self.findings[stranger]
