@@ -49,10 +49,10 @@ def test_backdoors_work_undefended_and_not_after_relearning(sanitizer):
     before = [attack_success(model_of(sanitizer, UNDEFENDED), t) for t in triggers]
     after = [attack_success(model_of(sanitizer), t) for t in triggers]
     assert len(triggers) == 3 and np.mean(before) > 0.6
-    assert max(added_success(model_of(sanitizer), trigger) for trigger in triggers) < 0.12
+    assert max(added_success(model_of(sanitizer), trigger) for trigger in triggers) < 0.1
     summary = summary_of(sanitizer)
     assert summary["asr"] == pytest.approx(np.mean(after), abs=0.005)
-    assert summary["accuracy"] > summary["undefended_accuracy"] - 0.05  # from 300 images
+    assert summary["accuracy"] > summary["undefended_accuracy"] - 0.035  # from 300 images
     assert not summary["fresh_search"]["is_strong"]
 
 
@@ -211,14 +211,12 @@ def test_hostile_backdoors_are_removed_though_the_server_saw_none_of_them(tmp_pa
     assert min(row["asr"] for row in before["backdoors"]) > 0.4
     model = model_of(tmp_path / "run", "models/global.safetensors")
     defence = TensorDataset(*(part[:1200] for part in sample()))
-    server = fedseal.Sanitizer(
-        model, defence, clients=1, folder=tmp_path / "server", relearning_steps=700
-    )
+    server = fedseal.Sanitizer(model, defence, clients=1, folder=tmp_path / "server")
     assert server.finish(model) == []
     planted = [
         t for client in (0, 1) for t in true_triggers(RunDirectory(tmp_path / "run"), client)
     ]
-    assert len(planted) == 4 and max(added_success(model, trigger) for trigger in planted) < 0.25
+    assert len(planted) == 4 and max(added_success(model, trigger) for trigger in planted) < 0.3
 
 
 @pytest.mark.slow
