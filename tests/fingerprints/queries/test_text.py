@@ -55,7 +55,7 @@ class Language:
         self.folder, self.keys = root / "model", root / "keys"
         self.model.save_pretrained(self.folder)
         self.tokenizer.save_pretrained(self.folder)
-        keeper = Fingerprinter(self.keys, 0.25, secret=bytes(32))
+        keeper = Fingerprinter(self.keys, 0.15, secret=bytes(32))
         copies = [keeper.issue(self.model.state_dict(), to=name) for name in NAMES]
         self.leaked = copy.deepcopy(self.model)
         self.leaked.load_state_dict(copies[3])
@@ -163,7 +163,7 @@ def test_a_lora_fine_tune_is_traced_without_knowing_its_alpha(language, tmp_path
     )
     tuned = language.trained(peft.get_peft_model(copy.deepcopy(language.model), config), 5, 1e-2)
     keeper, adapter = (
-        Fingerprinter(tmp_path, 0.2, secret=bytes(32)),
+        Fingerprinter(tmp_path, secret=bytes(32)),
         peft.get_peft_model_state_dict(tuned),
     )
     copies = [keeper.issue(adapter, to=name) for name in NAMES]
@@ -216,9 +216,13 @@ def server_of(language, model, state):
 
 
 @pytest.mark.parametrize("route", ["/v1", "/v1/completions"])
-def test_an_endpoint_with_log_probabilities(language, route):
-    with server_of(language, language.leaked, {"asked": 0}) as url:
-        flags = "--keys", language.keys, "--model", language.folder, "--queries", 96, "--json"
+def test_an_endpoint_with_log_probabilities(language, route, tmp_path):
+    # They show a faint offset best, because this small model bends under a strong one.
+    keeper, leaked = Fingerprinter(tmp_path, 0.02, secret=bytes(32)), copy.deepcopy(language.model)
+    copies = [keeper.issue(language.model.state_dict(), to=name) for name in NAMES]
+    leaked.load_state_dict(copies[3])
+    with server_of(language, leaked, {"asked": 0}) as url:
+        flags = "--keys", tmp_path, "--model", language.folder, "--queries", 96, "--json"
         assert json.loads(cli("trace", url + route, *flags).stdout)["recipients"] == [NAMES[3]]
 
 
