@@ -116,7 +116,7 @@ class LeakGrounds(Grounds):
         suspect, names = case.subject.suspect.name, ", ".join(f"“{n}”" for n in sorted(shown))
         p_value = max(shown.values()) if shown else min(found[0] for found in tested.values())
         why = _RESEARCH if self.research else doubt(p_value)
-        why = why or (_PICKED if any(found.was_handed_over for found in scores) else None)
+        why = why or (_PICKED if any(found.answers_supplied_by_user for found in scores) else None)
         if case.registry and position is None:
             shown, headline = {}, "NOT VERIFIED: the issuer is not committed in this registry."
         elif not shown:

@@ -43,7 +43,7 @@ class CopyScore:
     """The readings of the suspect that were tried."""
     p_value: float
     """Corrected for the readings, and not for other recipients or rounds."""
-    was_handed_over: bool = False
+    answers_supplied_by_user: bool = False
     """Whether the answers or prompts behind it were supplied, and so could have been picked."""
 
 

@@ -13,7 +13,7 @@ from fedseal.evidence.statistics import THRESHOLD, corrected
 from fedseal.evidence.suspects import Source
 from fedseal.fingerprints.folder import KeeperFolder
 from fedseal.fingerprints.marking import Marking, model_hash, tensor_hashes
-from fedseal.fingerprints.queries.evidence import Candidate, scores_at_each_look
+from fedseal.fingerprints.queries.evidence import Candidate, scores_at_each_test_point
 from fedseal.fingerprints.queries.inquiry import Inquiry
 from fedseal.fingerprints.queries.opening import QueryOptions, open_inquiry
 from fedseal.fingerprints.result import Score, Trace, chance_of, decide
@@ -29,29 +29,29 @@ _PICKED = (
 
 
 def trace_queries(
-    suspect: Source, kept: KeeperFolder, options: QueryOptions, methods: int = 1
+    suspect: Source, keeper: KeeperFolder, options: QueryOptions, methods: int = 1
 ) -> Trace:
     candidates = [
-        Candidate(m.marking, m.weights, {n: kept.secret_of(n) for n in m.recipients})
-        for m in kept.models.values()
+        Candidate(m.marking, m.weights, {n: keeper.secret_of(n) for n in m.recipients})
+        for m in keeper.models.values()
         if m.stored
     ]
     issued = [candidate for candidate in candidates if candidate.secrets]
     if not issued:
-        raise CannotCheck(f"{kept.path} holds no model of which a copy was issued.")
-    inquiry, architecture = open_inquiry(suspect, issued[-1], options, kept.path)
+        raise CannotCheck(f"{keeper.path} holds no model of which a copy was issued.")
+    inquiry, architecture = open_inquiry(suspect, issued[-1], options, keeper.path)
     candidates, unchecked = _runnable(candidates, issued[-1])
     pairs = sum(len(candidate.secrets) for candidate in candidates)
     best: dict[tuple[str, str], Score] = {}
-    for count, scores in scores_at_each_look(inquiry, architecture, candidates):  # noqa: B007
+    for count, scores in scores_at_each_test_point(inquiry, architecture, candidates):  # noqa: B007
         for score in scores:
             key = score.recipient, score.model_id
             best[key] = max(best.get(key, score), score, key=lambda score: score.z)
         # Every look and round is corrected for, also those that were not reached.
         forms = methods * max(
-            len(inquiry.looks) * math.ceil(pairs / len(best)), min(len(candidates), 2)
+            len(inquiry.test_points) * math.ceil(pairs / len(best)), min(len(candidates), 2)
         )
-        found = decide(kept, list(best.values()), forms, inquiry.method)
+        found = decide(keeper, list(best.values()), forms, inquiry.method)
         unnamed = max((s.z for s in scores if s.recipient not in found.recipients), default=0.0)
         is_notable = chance_of(unnamed) * pairs < _NOTABLE
         if found.leaks and min(leak.z for leak in found.leaks) > _CLEAR and not is_notable:
@@ -61,10 +61,10 @@ def trace_queries(
         notes.append(_advice(inquiry, count, unnamed, is_notable, found.tries))
     if inquiry.saved_at:
         notes.append(f"The answers to {count} {inquiry.unit} are saved in {inquiry.saved_at}.")
-    if found.leaks and inquiry.was_handed_over:
+    if found.leaks and inquiry.answers_supplied_by_user:
         leaks = tuple(replace(leak, conclusive=False) for leak in found.leaks)
         found, notes = replace(found, leaks=leaks, conclusive=False), [*notes, _PICKED]
-    if any(model.recipients and not model.stored for model in kept.models.values()):
+    if any(model.recipients and not model.stored for model in keeper.models.values()):
         unchecked.append("The disk budget dropped some models, so their copies cannot be traced.")
     return replace(found, notes=tuple(notes), unchecked=tuple(unchecked))
 
@@ -104,9 +104,11 @@ def score_by_queries(
     candidate = Candidate(marking, lambda: weights, {"": secret})
     inquiry, architecture = open_inquiry(suspect, candidate, QueryOptions(**options))
     z = -math.inf
-    for _, (score,) in scores_at_each_look(inquiry, architecture, [candidate]):
+    for _, (score,) in scores_at_each_test_point(inquiry, architecture, [candidate]):
         if (z := max(z, score.z)) > _CLEAR:
             break
     inquiry.finish()
-    looks = len(inquiry.looks)
-    return CopyScore(z, 0.0, looks, corrected(chance_of(z), looks), inquiry.was_handed_over)
+    test_points = len(inquiry.test_points)
+    return CopyScore(
+        z, 0.0, test_points, corrected(chance_of(z), test_points), inquiry.answers_supplied_by_user
+    )

@@ -37,7 +37,7 @@ class Candidate:
     secrets: Mapping[str, bytes]
 
 
-def scores_at_each_look(
+def scores_at_each_test_point(
     inquiry: Inquiry, architecture: Architecture, candidates: Sequence[Candidate]
 ) -> Iterator[tuple[int, list[Score]]]:
     """The candidates are in the order of their rounds.
@@ -54,7 +54,7 @@ def scores_at_each_look(
 
     nearest = min(issued, key=lambda c: inquiry.misfit(load(c))) if issued[1:] else issued[0]
     tested = [(nearest, load(nearest))]
-    for count in inquiry.looks:
+    for count in inquiry.test_points:
         inquiry.gather(count, tested[0][1])
         guiding = inquiry.direction(tested[0][1])
         others = [c for c in issued if all(c is not known for known, _ in tested)]

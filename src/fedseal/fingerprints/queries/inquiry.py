@@ -15,9 +15,9 @@ class Inquiry(ABC):
 
     method: str
     unit = "queries"
-    looks: list[int]
+    test_points: list[int]
     """After how many units the evidence is tested. It is fixed before the first test."""
-    was_handed_over = False
+    answers_supplied_by_user = False
     """Whether the user supplied the answers or the prompts, and so could have picked them."""
     saved_at: Path | None = None
 
@@ -43,5 +43,5 @@ class Inquiry(ABC):
 
 
 def doubling(first: int, last: int) -> list[int]:
-    """The looks. A later run with a higher cap has these among its own."""
+    """The test points. A later run with a higher cap has these among its own."""
     return [first << n for n in range(last.bit_length()) if 1.3 * (first << n) < last] + [last]

@@ -44,11 +44,11 @@ class SamplingFit:
         stray = _STRAY * best.softmax(1)[is_written]
         self._likelihoods += ((1 - _STRAY) * chances + stray + 1e-30).log().sum(1)
         expected = (logits / _TEMPERATURES[self._likelihoods.argmax()]).softmax(1)
-        kept = expected.gather(1, places)
+        likeliest = expected.gather(1, places)
         self._rare_seen += float((~among_best).sum())
-        self._rare_expected += float((1 - kept.sum(1)).sum())
+        self._rare_expected += float((1 - likeliest.sum(1)).sum())
         if self._rare_seen < self._rare_expected / 3:  # the server cuts the rare tokens off
-            expected = expected.zero_().scatter_(1, places, kept / kept.sum(1, True))
+            expected = expected.zero_().scatter_(1, places, likeliest / likeliest.sum(1, True))
         own = expected.gather(1, written[:, None])
         stray = _STRAY * logits.softmax(1).gather(1, written[:, None])
         slopes = (-expected).scatter_add_(1, written[:, None], torch.ones_like(own))

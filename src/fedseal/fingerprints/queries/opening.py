@@ -165,7 +165,7 @@ def _prompt_inquiry(
     cap = min(options.queries or DEFAULT_PROMPTS, len(given) if given else MAX_QUERIES)
     conversation = Conversation(writer, prompts, saved, path, options.progress)
     inquiry = PromptInquiry(conversation, int(cap), architecture, surrogate)
-    inquiry.was_handed_over = bool(given)
+    inquiry.answers_supplied_by_user = bool(given)
     return inquiry
 
 

@@ -26,7 +26,7 @@ from fedseal.models.weights import Weights
 from fedseal.randomness import generator
 
 _FIRST_QUERIES = 32
-_FIRST_LOOK = 125
+_FIRST_TEST_POINT = 125
 _LARGE_MODEL = 1_000_000
 _DEFAULT_QUERIES = {"labels": 5000, "scores": 2000}
 _DEFAULT_IF_LARGE = 1000
@@ -56,8 +56,8 @@ class ScoreInquiry(Inquiry):
         self._form = form_of(self._first, _outputs(surrogate, self._probe))
         self.method = "labels" if self._form.link == "label" else "scores"
         default = _DEFAULT_IF_LARGE if self._is_large else _DEFAULT_QUERIES[self.method]
-        self.looks = doubling(_FIRST_LOOK, transcript.limit(cap) or default)
-        self.was_handed_over = not transcript.is_live
+        self.test_points = doubling(_FIRST_TEST_POINT, transcript.limit(cap) or default)
+        self.answers_supplied_by_user = not transcript.is_live
         self.saved_at = transcript.path if transcript.is_live else None
         self._needs_ties = self.method == "labels"
         if self._form.rounding and self._form.link in ("softmax", "sigmoid"):

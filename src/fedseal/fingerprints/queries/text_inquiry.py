@@ -25,7 +25,7 @@ _LINES_TO_JUDGE_BY = 8
 class TextInquiry(Inquiry):
     """Text that is given. It is tested after 1,000 tokens, and whenever they have doubled."""
 
-    method, unit, was_handed_over = "text", "tokens", True
+    method, unit, answers_supplied_by_user = "text", "tokens", True
 
     def __init__(
         self, completions: list[Completion], architecture: Architecture, surrogate: Surrogate
@@ -44,7 +44,9 @@ class TextInquiry(Inquiry):
         self._used = 0
         if not self._passages:
             raise CannotCheck("The suspect wrote no text.")
-        self.looks = doubling(_FIRST_TOKENS, sum(passage.written for passage in self._passages))
+        self.test_points = doubling(
+            _FIRST_TOKENS, sum(passage.written for passage in self._passages)
+        )
 
     def misfit(self, surrogate: Surrogate) -> float:
         return surprisal(surrogate, self._passages[: 4 * _LINES_TO_JUDGE_BY])
@@ -132,10 +134,10 @@ class PromptInquiry(TextInquiry):
         self, conversation: Conversation, cap: int, architecture: Architecture, surrogate: Surrogate
     ) -> None:
         self._conversation, self.saved_at = conversation, conversation.path
-        looks = doubling(_FIRST_PROMPTS, cap)
-        conversation.extend(looks[0])
-        super().__init__(conversation.completions[: looks[0]], architecture, surrogate)
-        self.looks = looks
+        test_points = doubling(_FIRST_PROMPTS, cap)
+        conversation.extend(test_points[0])
+        super().__init__(conversation.completions[: test_points[0]], architecture, surrogate)
+        self.test_points = test_points
 
     def gather(self, count: int, guide: Surrogate) -> None:
         self._conversation.extend(count)
@@ -148,7 +150,7 @@ class PromptInquiry(TextInquiry):
         if (
             len({completion.text for completion in self._conversation.completions})
             == 1
-            < self.looks[-1]
+            < self.test_points[-1]
         ):
             raise CannotCheck("The suspect gave the same reply to every prompt.")
         return []
