@@ -119,6 +119,13 @@ def tensors_to_bytes(tensors: Mapping[str, Tensor], about: Mapping[str, Any]) ->
     )
 
 
+def write_weights(
+    path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any] | None = None
+) -> None:
+    """For the owner alone: weights are either unmarked, or evidence against whoever holds them."""
+    write_atomically(path, tensors_to_bytes(tensors, about or {}), secret=True)
+
+
 def tensors_from_bytes(content: bytes, subject: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A safetensors file's tensors, and what fedseal recorded beside them, if anything."""
     try:

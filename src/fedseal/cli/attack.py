@@ -10,6 +10,10 @@ def attack(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finished run.")],
     client: Annotated[int, typer.Option(metavar="ID", help="Whose model is stolen.")] = 0,
     only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="One attack.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:BUILD", help="The run's model, if code of yours builds it."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Try to remove and to forge a run's marks, and say which attacks win."""
@@ -21,7 +25,7 @@ def attack(
 
     directory = RunDirectory(folder)
     with progress() as show:
-        results = sweep(directory, client, only or [], UserInputs(), show)
+        results = sweep(directory, client, only or [], UserInputs(), show, model)
     write_attack_plot(directory)
     write_report([directory], directory.report_file)
     if as_json:

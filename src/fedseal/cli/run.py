@@ -40,10 +40,12 @@ def train(
 ) -> dict[str, Any]:
     from fedseal.experiment.directory import RunDirectory
     from fedseal.experiment.loading import load_experiment, parse_overrides
-    from fedseal.experiment.runner import execute
+    from fedseal.experiment.runner import execute, refuse_stored_code
     from fedseal.report.headlines import headlines
 
-    settings = load_experiment(experiment, parse_overrides(overrides))
+    changes = parse_overrides(overrides)
+    refuse_stored_code(experiment, folder, changes)
+    settings = load_experiment(experiment, changes)
     with progress() as show:
         summary = execute(settings, RunDirectory(folder), resume, progress=show, report=report)
     print_table((line.topic, line.text) for line in headlines(summary))

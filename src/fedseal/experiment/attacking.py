@@ -38,7 +38,7 @@ def attack(
     *,
     client: int = 0,
     only: Sequence[str] = (),
-    model: nn.Module | None = None,
+    model: nn.Module | str | None = None,
     datasets: Sequence[Any] | None = None,
     test: Any = None,
     loss: Any = None,
@@ -46,10 +46,23 @@ def attack(
 ) -> Row:
     """Attack one client's model, store the results as attacks.json, and return them.
 
-    `only` names some of the attacks. Pass the other arguments if `run` was given them.
+    Args:
+        run: The directory of a finished run.
+        client: Whose model is stolen.
+        only: The names of some attacks. By default all are tried.
+        model: A module, or a name such as "net.py:build". It is needed if the run's model is
+            neither built in nor timm's, because code that a run directory names is never imported.
+        datasets: As given to `fedseal.run`, like `test`, `loss` and `collate_fn`.
+
+    Returns:
+        What attacks.json holds.
+
+    Raises:
+        FedsealError: The run is unfinished, has no mark, or needs a model or data that is missing.
     """
-    own = UserInputs(model, datasets, test, loss=loss, collate_fn=collate_fn)
-    return sweep(RunDirectory(run), client, only, own)
+    module, name = (None, model) if isinstance(model, str) else (model, None)
+    own = UserInputs(module, datasets, test, loss=loss, collate_fn=collate_fn)
+    return sweep(RunDirectory(run), client, only, own, model_name=name)
 
 
 def sweep(
@@ -58,13 +71,16 @@ def sweep(
     only: Sequence[str],
     own: UserInputs,
     progress: Progress = lambda *_: None,
+    model_name: str | None = None,
 ) -> Row:
     for name in only:
         if name not in (known := [*ATTACKS, FORGERY, *FALSE_CLAIMS]):
             raise FedsealError(f"There is no attack '{name}'. {nearest(name, known)}")
-    experiment = directory.experiment()
+    if own.model is None and not model_name:
+        directory.refuse_code("name it yourself with --model, or with model= in Python")
+    experiment = directory.experiment_with(model_name) if model_name else directory.experiment()
     with seeded(experiment.seed, "attack"):
-        _require_a_victim(directory, client, own)
+        _require_a_victim(directory, client, own, model_name)
         judge = _Judge(build_setup(experiment, own, directory), directory, client)
         context = judge.context
         chosen = [
@@ -102,14 +118,16 @@ def sweep(
     return results
 
 
-def _require_a_victim(directory: RunDirectory, client: int, own: UserInputs) -> None:
+def _require_a_victim(
+    directory: RunDirectory, client: int, own: UserInputs, model_name: str | None
+) -> None:
     summary = directory.summary()
     directory.require_client(client)
     if summary["registry_digest"] is None and not summary.get("fingerprints"):
         raise FedsealError(f"The scheme {summary['scheme']} leaves no keyed mark to attack.")
     if not summary["classes"]:
         raise FedsealError("Attacks are weighed by their cost in accuracy, which needs classes.")
-    lacks_model = summary["model"]["name"] == "own" and own.model is None
+    lacks_model = summary["model"]["name"] == "own" and own.model is None and not model_name
     if lacks_model or (summary.get("own_data") and own.datasets is None):
         raise FedsealError(
             "This run was given its model or data in Python. Pass the same to fedseal.attack()."
@@ -134,7 +152,12 @@ def _wins(rows: list[Row], untouched: Row) -> list[Row]:
 class _Judge:
     def __init__(self, setup: SimulationSetup, directory: RunDirectory, client: int) -> None:
         model, is_personal = setup.model.eval(), bool(setup.layout.head)
-        model.load_state_dict(directory.personalised(client)[0])
+        try:
+            model.load_state_dict(directory.personalised(client)[0])
+        except RuntimeError:
+            raise FedsealError(
+                f"The weights in {directory.path} do not fit this model. Give the run's own."
+            ) from None
         others = [other for other in range(len(setup.shares)) if other != client]
         layout = setup.layout if is_personal else find_layout(model, setup.recipe.example, None)
         has_fingerprints = directory.summary().get("fingerprints")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,12 +24,14 @@ from fedseal.storage import (
     read_bytes,
     read_json,
     tensors_from_bytes,
-    tensors_to_bytes,
     write_atomically,
+    write_weights,
 )
 
 # A run of the first release may need these to go on. Later checkpoints record them themselves.
 _FOR_UNCLEAR_DATA = ("data.unseen_classes", "data.subfolders", "data.channels", "data.pixel_max")
+# A built-in model or one of timm's own. Any other name points at a file, a module or a hub.
+_HARMLESS_MODEL = re.compile(r"(timm:)?[\w.-]+")
 
 
 class RunDirectory:
@@ -120,6 +123,7 @@ class RunDirectory:
             lock.release()
 
     def experiment(self) -> Experiment:
+        """The stored settings, to be read. Their model is built only after `refuse_code`."""
         if not self.experiment_file.exists():
             inside = [file.parent for file in sorted(self.path.glob("*/experiment.toml"))]
             raise FedsealError(
@@ -127,6 +131,24 @@ class RunDirectory:
                 + (f" Did you mean {inside[0]}?" if inside else "")
             )
         return load_experiment(self.experiment_file)
+
+    def experiment_with(self, model_name: str) -> Experiment:
+        """The stored settings, with the model that the user names."""
+        self.experiment()
+        return load_experiment(self.experiment_file, {"model.name": model_name})
+
+    def refuse_code(self, remedy: str) -> None:
+        """A run may come from anybody, so its files never choose code to import."""
+        name = self.experiment().model.name
+        if not _HARMLESS_MODEL.fullmatch(name):
+            raise FedsealError(
+                f"The run in {self.path} builds its model with {name!r}, and fedseal "
+                f"runs no code that a stored file names. If you trust that code, {remedy}."
+            )
+
+    def holds_training(self) -> bool:
+        written = self._checkpoint_file, self._metrics_file, self.summary_file, self.registry_file
+        return any(file.exists() for file in written)
 
     def save_experiment(self, experiment: Experiment) -> None:
         write_atomically(self.experiment_file, to_toml(experiment))
@@ -166,7 +188,7 @@ class RunDirectory:
         about: dict[str, Any] = {}
         if blueprint.name in BUILT_IN:
             about["model"] = blueprint.model_dump(exclude_none=True)
-        write_atomically(path, tensors_to_bytes(model.state_dict(), about))
+        write_weights(path, model.state_dict(), about)
 
     def personalised(self, client: int) -> tuple[Weights, dict[str, Any]]:
         """The global model under whatever the client has of its own: a head, or a whole copy."""
@@ -186,6 +208,5 @@ def export(run: str | os.PathLike[str], client: int, out: str | os.PathLike[str]
     directory.require_client(client)
     if target.suffix == ".key" or directory.owns(target):
         raise FedsealError(f"{target} would replace a key or a file of the run. Choose another.")
-    content = tensors_to_bytes(*directory.personalised(client))
-    write_atomically(target, content, secret=directory.head(client).exists())
+    write_weights(target, *directory.personalised(client))
     return target

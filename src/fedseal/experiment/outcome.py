@@ -9,7 +9,7 @@ from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.evaluation import Evaluator, mean, spaced
 from fedseal.experiment.parties import Parties
 from fedseal.models.weights import load_weights
-from fedseal.storage import tensors_to_bytes, write_atomically
+from fedseal.storage import write_weights
 
 Row = dict[str, Any]
 _CROSS_CHECKED = 100
@@ -25,8 +25,7 @@ def save_results(directory: RunDirectory, parties: Parties) -> None:
         for client in range(len(parties.clients)):
             model = parties.model_of(client)
             own = {name: t for name, t in model.items() if t is not server.weights.get(name)}
-            content = tensors_to_bytes(server.with_aliases(own), {})
-            write_atomically(directory.head(client), content, secret=True)
+            write_weights(directory.head(client), server.with_aliases(own))
 
 
 def summarise(parties: Parties, evaluator: Evaluator, metrics: list[Row]) -> Row:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -18,7 +19,7 @@ from fedseal.errors import FedsealError
 from fedseal.experiment import outcome
 from fedseal.experiment.directory import RunDirectory
 from fedseal.experiment.evaluation import Evaluator
-from fedseal.experiment.loading import Source, load_experiment
+from fedseal.experiment.loading import Source, flattened, load_experiment
 from fedseal.experiment.parties import Parties, make_parties
 from fedseal.experiment.resuming import identity_of, require_resumable
 from fedseal.experiment.settings import Experiment
@@ -30,7 +31,7 @@ from fedseal.federation.screening import HUGE, NOT_FINITE
 from fedseal.federation.training import Job, Measure
 from fedseal.models.weights import device_of, is_finite
 from fedseal.randomness import seeded
-from fedseal.storage import write_json
+from fedseal.storage import as_path, write_json
 
 log = logging.getLogger("fedseal")
 Progress = Callable[[str, int, int], None]
@@ -60,9 +61,25 @@ def run(
     measured on the test set.
     """
     counted = {} if datasets is None else {"federation.clients": len(datasets)}
-    settings = load_experiment(experiment, {**counted, **(overrides or {})})
+    changes = {**counted, **(overrides or {})}
+    if model is None:
+        refuse_stored_code(experiment, out, changes)
+    settings = load_experiment(experiment, changes)
     own = UserInputs(model, datasets, test, loss, metric, collate_fn)
     return execute(settings, RunDirectory(out), resume, own)
+
+
+def refuse_stored_code(
+    source: Source, out: str | os.PathLike[str], overrides: Mapping[str, Any]
+) -> None:
+    """An experiment file that the user wrote may name code. The one that a run stored may not."""
+    if isinstance(source, Mapping) or not as_path(source).is_file():
+        return
+    home = RunDirectory(Path(source).parent)
+    is_a_run = home.holds_training() or home.path.resolve() == Path(out).resolve()
+    names_model = "model.name" in dict(flattened(overrides))
+    if is_a_run and Path(source) == home.experiment_file and not names_model:
+        home.refuse_code("name it yourself with --set model.name=NAME, or in overrides= in Python")
 
 
 def execute(

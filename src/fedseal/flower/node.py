@@ -12,7 +12,7 @@ from fedseal.evidence.keys import Key, key_name, public_key, signing_key
 from fedseal.flower import messages
 from fedseal.flower.messages import config_in, content, greeting, values_in, weights_in
 from fedseal.marks.expansion import SECRET_BYTES
-from fedseal.storage import read_json, tensors_to_bytes, write_atomically, write_document
+from fedseal.storage import read_json, write_atomically, write_document, write_weights
 
 Handler = Callable[[Message, Context], Message]
 
@@ -65,6 +65,5 @@ def _receive_key(message: Message, context: Context) -> Message:
     key = Key.from_bytes(said["key"])
     key.save(folder / "keys" / key_name(key.client))
     write_atomically(folder / "registry.json", said["registry"])
-    model = tensors_to_bytes(weights_in(message) or {}, {})
-    write_atomically(folder / "models" / "global.safetensors", model)
+    write_weights(folder / "models" / "global.safetensors", weights_in(message) or {})
     return Message(content(), reply_to=message)

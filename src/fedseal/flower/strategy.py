@@ -22,7 +22,7 @@ from fedseal.flower.roster import answered
 from fedseal.flower.wrapping import StrategyWrapper
 from fedseal.models.weights import Weights
 from fedseal.parties.server import Server
-from fedseal.storage import tensors_to_bytes, write_atomically
+from fedseal.storage import write_weights
 
 log = logging.getLogger("fedseal")
 
@@ -95,8 +95,7 @@ class SchemeStrategy(StrategyWrapper):
         server.finish()
         if self._is_stock:
             whole = server.with_aliases(server.weights | server.frozen.weights)
-            file = server.folder / "models" / "global.safetensors"
-            write_atomically(file, tensors_to_bytes(whole, {}))
+            write_weights(server.folder / "models" / "global.safetensors", whole)
             result.arrays = self._as_sent(server.weights)
         else:
             result.arrays = as_record(server.weights | server.frozen.weights)

@@ -36,7 +36,7 @@ from fedseal.parties.frozen import FrozenTensors
 from fedseal.schemes.base import ClientInputs, Scheme
 from fedseal.schemes.catalogue import DEFAULT_SCHEME, scheme_named
 from fedseal.schemes.invitation import Invitation
-from fedseal.storage import pack, read_bytes, tensors_to_bytes, unpack, write_atomically
+from fedseal.storage import pack, read_bytes, unpack, write_atomically, write_weights
 
 log = logging.getLogger("fedseal")
 
@@ -215,8 +215,7 @@ class LoopClient:
         load_weights(self._model, half.private_weights())
         write_atomically(self._state_file, pack(half.state()), secret=True)
         if broadcast.is_last:
-            content = tensors_to_bytes(self._model.state_dict(), {})
-            write_atomically(self.model_file, content, secret=True)
+            write_weights(self.model_file, self._model.state_dict())
             self._check_own_model()
 
     def _check_own_model(self) -> None:

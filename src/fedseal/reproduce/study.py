@@ -97,14 +97,15 @@ class Study:
         failures = []
         for done, cell in enumerate(cells):
             progress("Runs", done, len(cells))
-            directory = self.directory(cell)
+            directory, experiment = self.directory(cell), self._experiments[cell]
+            model = experiment.model.name
             try:
                 if not directory.summary_file.exists():
-                    begun = directory.experiment_file.exists()
-                    experiment = directory.experiment() if begun else self._experiments[cell]
+                    if directory.experiment_file.exists():
+                        experiment = directory.experiment_with(model)
                     execute(experiment, directory, resume=True, progress=progress, report=False)
                 if self.table.attacks:
-                    sweep(directory, 0, self.table.attacks, UserInputs(), progress)
+                    sweep(directory, 0, self.table.attacks, UserInputs(), progress, model)
             except FedsealError as error:
                 failures.append(str(error))
         return failures
