@@ -7,6 +7,7 @@ from urllib import request
 from urllib.parse import unquote, urlsplit
 
 from fedseal.errors import FedsealError
+from fedseal.evidence.credentials import is_loopback, require_private_route
 from fedseal.evidence.entries import MAX_STAMP_BYTES
 
 
@@ -25,9 +26,11 @@ def post_to_authority(url: str, query: bytes, timeout: float) -> bytes:
     login, _, host = parts.netloc.rpartition("@")
     headers = {"Content-Type": "application/timestamp-query"}
     if login:
+        require_private_route(parts.scheme, parts.hostname, "the URL's user and password")
         headers["Authorization"] = f"Basic {base64.b64encode(unquote(login).encode()).decode()}"
     opener = request.OpenerDirector()
-    for handler in (request.ProxyHandler(), request.HTTPHandler(), request.HTTPSHandler()):
+    proxies = request.ProxyHandler({} if is_loopback(parts.hostname) else None)
+    for handler in (proxies, request.HTTPHandler(), request.HTTPSHandler()):
         opener.add_handler(handler)
     asked = request.Request(parts._replace(netloc=host).geturl(), query, headers)
     subject, content, deadline = f"The authority at {host}", b"", time.monotonic() + timeout

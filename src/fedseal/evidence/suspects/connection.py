@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from fedseal.errors import CannotCheck
+from fedseal.evidence.credentials import is_loopback, require_private_route
 from fedseal.evidence.suspects.answers import needs_extra
 
 TOKEN_VARIABLE = "FEDSEAL_TOKEN"
@@ -20,6 +21,7 @@ MAX_REPLY_BYTES = 32 << 20
 MAX_PAUSE = 120
 PAUSES = (0.25, 1.0, 3.0)
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+_SECRET_PARAMETER = re.compile("key|token|secret|pass|auth|sig|credential", re.IGNORECASE)
 
 
 class Refused(CannotCheck):
@@ -58,7 +60,19 @@ class Connection:
         self._token = os.environ.get(TOKEN_VARIABLE, "").strip()
         if not (self._token.isascii() and self._token.isprintable()):
             raise CannotCheck(f"{TOKEN_VARIABLE} holds characters that no header can carry.")
+        if credential := self._credential():
+            require_private_route(self._url.scheme, self._url.host, credential)
         self._trust = self._httpx.create_ssl_context()  # slow to load, so not once a request
+
+    def _credential(self) -> str | None:
+        """What to call the secret that each request would carry, if there is one."""
+        if self._token:
+            return TOKEN_VARIABLE
+        if self._url.userinfo:
+            return "the URL's user and password"
+        if any(_SECRET_PARAMETER.search(name) for name in self._url.params):
+            return "the key in the URL's query"
+        return None
 
     def request(self, method: str, path: str | None = None, body: Any = None) -> Any:
         """Sends `body` as JSON, and returns the reply's JSON."""
@@ -96,6 +110,8 @@ class Connection:
             time.sleep(max(pause, asked))
         remedy = f" Set {TOKEN_VARIABLE} to a valid token." if reply.status in (401, 403) else ""
         said = "" if remedy else self.quoted_error(reply.content)  # it may quote part of the token
+        if 300 <= reply.status < 400:
+            remedy = " Redirections are not followed. Give the final URL, if you trust its host."
         raise Refused(f"{self.name} {cause}.{said}{remedy}", reply.status)
 
     def quoted_error(self, content: bytes) -> str:
@@ -123,6 +139,8 @@ class Connection:
         deadline, content = time.monotonic() + self._timeout, bytearray()
         headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
         options = options | {"headers": headers | options.get("headers", {})}
+        # A proxy would read plain HTTP, and its own loopback is another machine.
+        options["trust_env"] = not is_loopback(url.host)
         with self._httpx.stream(
             method, url, verify=self._trust, timeout=self._timeout, **options
         ) as response:
