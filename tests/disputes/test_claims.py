@@ -130,15 +130,34 @@ def test_a_leak_that_only_answers_is_judged_by_the_arbiters_own_queries(leaked, 
 
 
 @pytest.mark.parametrize("scheme", ["robwe", "sanitizer"])
-def test_a_version_1_registry_needs_the_signing_secret_and_says_so(scheme, tmp_path):
+def test_a_version_1_registry_gets_the_signing_secret_only_on_request(scheme, tmp_path):
     suspect = fedseal.export(V1 / scheme, 0, tmp_path / "suspect.safetensors")
     key, file = V1 / scheme / "keys/client-0.key", tmp_path / "own.claim"
-    for options in ([], ["--registry", V1 / scheme / "registry.json"]):
-        said = cli("claim", suspect, "--key", key, "--out", file, *options).output
+    dated = ["--registry", V1 / scheme / "registry.json"]
+    refused = cli("claim", suspect, "--key", key, "--out", file, *dated)
+    assert refused.exit_code == 2 and "--reveal-secret" in refused.output and not file.exists()
+    for options in ([], dated):
+        said = cli(
+            "claim", suspect, "--key", key, "--out", file, *options, "--reveal-secret"
+        ).output
         code, found = judged(file, "--suspect", suspect)
         assert code == 0 and found["claims"][0]["committed"] is (True if options else None)
         assert holds(file, load_key(key).secret) == bool(options) == ("signing secret" in said)
         assert ("signing secret" in Page(found["finding"]).text) == bool(options)
+
+
+def test_a_newer_registry_never_gets_the_signing_secret(marked, tmp_path):
+    file = claimed(marked, tmp_path / "own.claim", "--reveal-secret")
+    assert not holds(file, load_key(marked.options[1]).secret)
+
+
+def test_a_stored_claim_that_holds_its_signing_secret_is_upheld(tmp_path):
+    file = ROOT / "tests/stored/v2/disputes/signing-secret.claim"
+    assert holds(file, load_key(V1 / "robwe/keys/client-0.key").secret)
+    for client, is_upheld in ((0, True), (1, False)):
+        suspect = fedseal.export(V1 / "robwe", client, tmp_path / f"{client}.safetensors")
+        found = judged(file, "--suspect", suspect, "--out", tmp_path / f"{client}.html")[1]
+        assert found["verified"] == is_upheld and found["claims"][0]["committed"]
 
 
 def test_the_servers_claim_lists_the_slices(marked, tmp_path):

@@ -27,6 +27,12 @@ def claim(
     queries: Queries = None,
     served_model: ServedModel = None,
     timeout: Timeout = 30,
+    reveal_secret: Annotated[
+        bool,
+        typer.Option(
+            "--reveal-secret", help="Include the signing secret if a version 1 registry needs it."
+        ),
+    ] = False,
 ) -> None:
     """Write a claim that an arbiter can check. Exits like verify, and writes only if verified."""
     from fedseal.disputes.claiming import claim_leak, claim_mark, require_free
@@ -38,8 +44,10 @@ def claim(
 
     if bool(key) == bool(keys):
         raise FedsealError("Give either --key FILE, for a mark, or --keys DIR, for fingerprints.")
-    if (key and recipient) or (keys and reference):
-        raise FedsealError("--recipient goes with --keys, and --reference with --key.")
+    if (key and recipient) or (keys and (reference or reveal_secret)):
+        raise FedsealError(
+            "--recipient goes with --keys, and --reference and --reveal-secret with --key."
+        )
     require_free(file)
     with never_a_verdict():
         own = load_key(key) if key else None
@@ -47,7 +55,7 @@ def claim(
         options = QueryOptions(model, base, examples, queries, None, served_model, timeout)
         subject = Subject(suspect, options)
         if own:
-            draft = claim_mark(subject, own, record, reference)
+            draft = claim_mark(subject, own, record, reference, reveal_secret)
         else:
             draft = claim_leak(subject, Path(keys or ""), record, recipient or ())
     out.print("\n".join([draft.outcome.headline, *draft.outcome.details, *draft.outcome.notes]))

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from fedseal.disputes.claims import Claim, is_claim
 from fedseal.disputes.grounds import Case, Models, Outcome
-from fedseal.disputes.key_grounds import KeyGrounds
+from fedseal.disputes.key_grounds import KeyGrounds, secret_to_reveal
 from fedseal.disputes.leak_grounds import MAX_RECIPIENTS, IssuedCopy, LeakGrounds
 from fedseal.disputes.subject import Subject
 from fedseal.errors import CannotCheck, FedsealError, nearest
@@ -44,9 +44,14 @@ def require_free(path: Path) -> None:
 
 
 def claim_mark(
-    subject: Subject, key: Key, registry: Registry | None, reference: Source | None = None
+    subject: Subject,
+    key: Key,
+    registry: Registry | None,
+    reference: Source | None = None,
+    reveal_secret: bool = False,
 ) -> Draft:
     """The reference is attached only if the suspect shows too little without it."""
+    secret_to_reveal(key, registry, reveal_secret)  # refuses before the suspect sees any query
     models: Models = {}
     examination = subject.examination(reference, None)
     if examination.reference:
@@ -55,7 +60,7 @@ def claim_mark(
             weights = dict(examination.reference.require_weights())
             models = {model_hash(tensor_hashes(weights)): weights}
     try:
-        grounds = KeyGrounds.of(key, registry, next(iter(models), None))
+        grounds = KeyGrounds.of(key, registry, next(iter(models), None), reveal_secret)
     except ValidationError as error:
         raise FedsealError(f"No claim can hold this key: {error.errors()[0]['msg']}.") from None
     case = Case(subject, public_key(key.secret), models, registry)

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from fedseal.disputes.grounds import SHA256, Case, Grounds, Outcome
+from fedseal.errors import FedsealError
 from fedseal.evidence.dating import Registration
 from fedseal.evidence.keys import Key, public_key
 from fedseal.evidence.membership import Standing
@@ -20,6 +21,19 @@ _SIGNING_SECRET = (
 )
 
 
+def secret_to_reveal(key: Key, registry: Registry | None, is_allowed: bool) -> bytes | None:
+    """The signing secret, if the registry cannot be checked without it and its owner agrees."""
+    commitment = registry.commitment_to(key) if registry else None
+    if commitment is None or commitment.evidence_digest is not None:
+        return None
+    if not is_allowed:
+        raise FedsealError(
+            f"No claim was made. It would hold {_SIGNING_SECRET}. Leave out --registry for a "
+            "claim without a date, or add --reveal-secret if you trust the arbiter with the secret."
+        )
+    return key.secret
+
+
 class KeyGrounds(Grounds):
     """A key without its signing secret."""
 
@@ -31,12 +45,16 @@ class KeyGrounds(Grounds):
     """The claimant's own copy, if the suspect must be aligned to it."""
 
     @classmethod
-    def of(cls, key: Key, registry: Registry | None, reference: str | None = None) -> Self:
-        commitment = registry.commitment_to(key) if registry else None
-        needs_secret = commitment is not None and commitment.evidence_digest is None
+    def of(
+        cls,
+        key: Key,
+        registry: Registry | None,
+        reference: str | None = None,
+        reveal_secret: bool = False,
+    ) -> Self:
         return cls(
             evidence=Evidence.model_validate(key.disclosed_content()),
-            secret=key.secret if needs_secret else None,
+            secret=secret_to_reveal(key, registry, reveal_secret),
             reference=reference,
         )
 
