@@ -22,6 +22,7 @@ Reading = Callable[[np.ndarray], np.ndarray]
 """From a row of numbers for each image to its class."""
 _UNLIKELY = 1e-3
 _NEVER_SORTED_BY_CHANCE = 6  # classes
+_COLOUR_CHANNELS = (3, 4)
 
 
 class Questioning:
@@ -33,7 +34,7 @@ class Questioning:
         self._unread: list[str] = []
         # A deployed copy may normalise its inputs itself, or not.
         preparations: list[Ask] = [*filter(None, [challenge.normalisation]), lambda images: images]
-        asks = [named for prepare in preparations for named in self._asks(prepare)]
+        asks = [named for prepare in preparations for named in self._asks_in_each_order(prepare)]
         self.asks = [ask for _, ask in asks] + (self._asks_in_bytes(asks) if try_bytes else [])
         if not self.asks:
             raise CannotCheck(self.doubts[0])
@@ -53,9 +54,16 @@ class Questioning:
             return []
         return [
             ask
-            for output, ask in self._asks(lambda images: 255 * images)
+            for output, ask in self._asks_in_each_order(lambda images: 255 * images)
             if _commonest(ask(self._images).numpy()) <= least.get(output, count) - count / 8
         ]
+
+    def _asks_in_each_order(self, prepare: Ask) -> list[tuple[str, Ask]]:
+        """A model behind OpenCV takes BGR. Its answers do not show that, so both are tried."""
+        asks = self._asks(prepare)
+        if self._images.shape[1] in _COLOUR_CHANNELS:
+            asks += self._asks(lambda images: _as_bgr(prepare(images)))
+        return asks
 
     def _asks(self, prepare: Ask) -> list[tuple[str, Ask]]:
         first = self._model.answers(prepare(self._images))
@@ -88,6 +96,10 @@ class Questioning:
         elif not any(outputs[name][0].size == self._classes for name, _ in found.values()):
             self._unread += causes
         return list(found.values())
+
+
+def _as_bgr(images: Tensor) -> Tensor:
+    return torch.cat([images[:, :3].flip(1), images[:, 3:]], 1)  # an alpha channel stays last
 
 
 def _rows(values: np.ndarray | None) -> np.ndarray:
