@@ -112,6 +112,7 @@ def test_a_late_key_cannot_be_slipped_into_the_registry(robwe, tmp_path):
 def test_a_research_key_says_so(robwe):
     verdict = fedseal.verify(robwe / "client-0.safetensors", key(robwe))
     assert verdict.research_key and "research key" in str(verdict)
+    assert verdict.verified and verdict.p_value < 1e-24 and not verdict.conclusive
 
 
 def test_no_secret_is_in_anything_public(robwe, tmp_path):

@@ -21,6 +21,7 @@ from fedseal.models.build import BUILT_IN
 
 File = str | os.PathLike[str]
 _RESEARCH = "This is a research key, derived from a seed. Anyone can make it, so it proves nothing."
+_ANYONES_KEY = "anyone can derive a research key"
 _ALIGNED = (
     "Units were matched to the reference first. Whoever shapes a reference can make a related "
     "model fit, so only what the suspect shows without it can be conclusive."
@@ -99,6 +100,8 @@ def examine(examination: Examination, key: Evidence, clients: Sequence[int] = ()
         found |= more | {name: (*found.get(name, ()), *more[name]) for name in listed}
     verified = found["p_value"] <= THRESHOLD and not found.get("shown_by_base")
     why = doubt(found["p_value"], found["unfitted_p_value"]) if verified else None
+    if verified and key.research:
+        why = why or _ANYONES_KEY
     notes = {_RESEARCH: key.research, _ALIGNED: found["aligned"]}
     reference, base = examination.reference, examination.base
     return Verdict(
