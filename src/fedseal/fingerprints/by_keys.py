@@ -10,6 +10,15 @@ from fedseal.evidence.registry import Registry
 from fedseal.evidence.statistics import THRESHOLD, corrected, doubt
 from fedseal.fingerprints.result import Trace
 
+_ONE_MODEL_FOR_ALL = ("sanitizer", "fedipr")
+"""The schemes that put every client's mark into the model that all of them get."""
+_A_MODEL_FOR_EACH = ("robwe",)
+"""The schemes in which a model shows several keys only if their owners pooled their models."""
+_REMEDY = (
+    "`fedseal verify` shows whether a suspect is the federation's model. To learn who leaked it, "
+    "give each recipient a fingerprinted copy, with `fedseal issue` or fingerprint.enabled."
+)
+
 
 def trace_keys(
     examination: Examination, keys: str | os.PathLike[str], registry: Registry | None
@@ -18,11 +27,19 @@ def trace_keys(
     files = [f for f in sorted(folder.glob("[!.]*")) if f.suffix.lower() == ".key"]
     chances: dict[bytes, tuple[int, float, bool]] = {}
     unchecked = []
+    schemes = set()
     for file in files:
         try:
             key = load_key(file)
         except FedsealError as error:
             unchecked.append(str(error))
+            continue
+        if key.scheme in _ONE_MODEL_FOR_ALL:
+            shared = (
+                f"Under the scheme {key.scheme} all clients get one model with every key's mark, "
+                f"so its keys cannot name a leaker. {_REMEDY}"
+            )
+            unchecked.append(f"{file.name}: {shared}")
             continue
         try:
             if key.client is not None and (not registry or registry.commitment_to(key)):
@@ -32,6 +49,7 @@ def trace_keys(
                     p_value * len(files), found["unfitted_p_value"]
                 )
                 chances[key.digest()] = key.client, p_value, sure
+                schemes.add(key.scheme)
             elif key.client is not None:
                 unchecked.append(f"{file.name}: it is not in the registry.")
         except FedsealError as error:
@@ -44,6 +62,11 @@ def trace_keys(
     named = [entry for entry in each if entry[1] <= THRESHOLD]
     if unchecked and not named:
         raise CannotCheck(f"{len(unchecked)} of {len(files)} keys gave no answer. {unchecked[0]}")
+    if len({client for client, _, _ in named}) > 1 and not schemes <= set(_A_MODEL_FOR_EACH):
+        raise CannotCheck(
+            f"The suspect carries {len(named)} clients' keys, and their scheme may put all marks "
+            f"into one model, so they name no leaker. {_REMEDY}"
+        )
     if not chances:
         raise CannotCheck(f"{folder} is no folder with fingerprints or clients' .key files in it.")
     if not named:
