@@ -22,7 +22,8 @@ from fedseal.marks.weight_mark import WeightMark
 from fedseal.models.weights import Weights, weights_of
 
 FITTED_KEY, FITTED_REFERENCE = FALSE_CLAIMS = "fitted key", "fitted reference"
-_SERVER = bare_server_key("forged", Secrets(None, research_seed=0))
+_SEEDED = bare_server_key("forged", Secrets(None, research_seed=0))
+_SERVER = _SEEDED.model_copy(update={"research": False})  # a cheat would not admit to a seed
 _CLAIMANT = _SERVER.model_copy(update={"client": 0})
 _STEPS, _RATE, _MARGIN, _WIDEST = 300, 0.1, 0.1, 4.0
 
