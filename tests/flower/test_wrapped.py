@@ -1,5 +1,7 @@
 """Both schemes around Flower's own strategies and mods."""
 
+from functools import partial
+
 import pytest
 import torch
 from flower_nodes import Grid, as_in_a_flower_run, stock_app  # noqa: F401
@@ -12,13 +14,14 @@ from torch import nn
 import fedseal
 from fedseal import FedsealError
 from fedseal.flower import (
+    FingerprintStrategy,
     RobWEStrategy,
     SanitizerStrategy,
     Site,
     add_key_delivery,
     robwe_client_app,
 )
-from fedseal.flower.messages import as_record, from_record
+from fedseal.flower.messages import FINISH, as_record, from_record
 from fedseal.schemes.sanitizer.server import SanitizerServerHalf
 
 *DATA, DEFENCE = shares([40, 20, 30, 20])["datasets"]
@@ -76,8 +79,8 @@ def _without_relearning(monkeypatch):
     monkeypatch.setattr(SanitizerServerHalf, "finish", lambda *_: None)
 
 
-def sanitizing(folder, inner, build=normalised):
-    options = {"clients": 3, "folder": folder / "server", "when": "end"}
+def sanitizing(folder, inner, build=normalised, **options):
+    options |= {"clients": 3, "folder": folder / "server", "when": "end"}
     return SanitizerStrategy(inner, build(), DEFENCE, **options)
 
 
@@ -189,3 +192,42 @@ def test_a_run_in_which_nothing_aggregates_fails_and_leaves_no_model(tmp_path, s
     with pytest.raises(FedsealError, match="Nothing was aggregated in 2 rounds"):
         strategy.start(Grid(failing, tmp_path), num_rounds=2)
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.usefixtures("_without_relearning")
+@pytest.mark.parametrize("scheme", ["robwe", "sanitizer"])
+def test_a_fingerprinted_strategy_sends_nothing_when_resumed_without_them(tmp_path, scheme):
+    if scheme == "robwe":
+        app, strategy = robwe_client_app(site_of), partial(robwe, tmp_path)
+    else:
+        app = add_key_delivery(stock_app(normalised, DATA))
+        strategy = partial(sanitizing, tmp_path, flowers.FedAvg(**QUIET))
+    FingerprintStrategy(strategy(), tmp_path / "keeper").start(Grid(app, tmp_path), num_rounds=1)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.rglob("*.safetensors")} == {0o600}
+    grid = Grid(app, tmp_path)
+    with pytest.raises(FedsealError, match="wrap the strategy in FingerprintStrategy"):
+        strategy(resume=True).start(grid, num_rounds=2)
+    assert not grid.sent
+
+
+@pytest.mark.usefixtures("_without_relearning")
+def test_a_restarted_apps_initial_arrays_do_not_undo_the_training(tmp_path):
+    app, untrained = stock_app(normalised, DATA), as_record(normalised().state_dict())
+    first = sanitizing(tmp_path, flowers.FedAvg(**QUIET)).start(Grid(app, tmp_path), untrained, 1)
+    grid = Grid(app, tmp_path)
+    sanitizing(tmp_path, flowers.FedAvg(**QUIET), resume=True).start(grid, untrained, 1)
+    sent = grid.of_type("train")[0].content["arrays"]
+    assert_close(from_record(sent), from_record(first.arrays), 0)
+
+
+def test_one_node_whose_model_does_not_verify_is_an_error(tmp_path):
+    def app(message, context):
+        reply = honest(message, context)
+        if message.metadata.message_type == FINISH and context.node_config["partition-id"] == 1:
+            reply.content["fedseal"]["marked"] = False
+        return reply
+
+    honest = robwe_client_app(site_of)
+    with pytest.raises(FedsealError, match=r"clients \[1\] do not verify.*remove=\[1\]"):
+        robwe(tmp_path).start(Grid(app, tmp_path), num_rounds=1)
+    assert robwe(tmp_path, resume=True, remove=[1]).start(Grid(app, tmp_path), num_rounds=1).arrays

@@ -11,6 +11,9 @@ from torch import nn
 
 import fedseal
 from fedseal import FedsealError
+from fedseal.evidence.keys import load_key
+from fedseal.evidence.registry import load_registry
+from fedseal.schemes.sanitizer import distilling, pipeline
 
 EXAMPLE = sample()[0][:2]
 
@@ -102,7 +105,7 @@ def test_sanitizer_passes_good_uploads_on_and_leaves_bad_ones_out(tmp_path):
     assert_close(kept[1], good, 0)
     resumed = fedseal.Sanitizer(model, defence, clients=3, folder=tmp_path, resume=True)
     fresh = sent | {"1.weight": 1.2 * sent["1.weight"]}
-    assert list(resumed.inspect(sent, [fresh, good])) == [0]  # the second is a replay
+    assert list(resumed.inspect(sent, [fresh, good, None])) == [0]  # the second is a replay
     normalised = shares([50], lambda images: images - 0.5)["datasets"][0]
     with pytest.raises(FedsealError, match=r"in \[0, 1\]"):
         fedseal.Sanitizer(model, normalised, clients=3, folder=tmp_path)
@@ -148,10 +151,57 @@ def test_the_penalty_counts_once_whoever_adds_it(tmp_path):
     assert_close(*gradients, 1e-6)
 
 
-def test_a_key_that_will_not_verify_is_named_at_the_end(tmp_path, caplog):
+def test_a_key_that_will_not_verify_is_an_error_at_the_end(tmp_path):
     server, client = enrolled(tmp_path, build(), preset="paper")
-    assert len(list(client.epochs(server.broadcast(last=True)))) == 10  # and no step in them
-    assert "does not verify with its key" in caplog.text
+    with pytest.raises(FedsealError, match="does not verify with its key"):
+        list(client.epochs(server.broadcast(last=True)))  # with no step in them
+    assert client.model_file.exists()
+
+
+def test_sanitizer_books_no_upload_by_its_place_in_a_short_list(tmp_path, caplog):
+    model, defence = build(), shares([50])["datasets"][0]
+    sanitizer = fedseal.Sanitizer(model, defence, clients=3, folder=tmp_path, recovery_steps=1)
+    sent, before = model.state_dict(), stored_bytes(tmp_path)
+    upload = sent | {"1.weight": 1.1 * sent["1.weight"]}
+    with pytest.raises(FedsealError, match="dict by client number"):
+        sanitizer.inspect(sent, [upload])
+    assert stored_bytes(tmp_path) == before
+    assert list(sanitizer.inspect(sent, [None, None, upload])) == [2]
+    assert "left out" not in caplog.text
+
+
+def test_sanitizer_hands_out_no_model_in_which_a_key_is_unlearnt(tmp_path, monkeypatch):
+    for module in (pipeline, distilling):
+        monkeypatch.setattr(module, "default_steps", lambda _: 1)
+    model, defence = build(), shares([50])["datasets"][0]
+    with pytest.raises(FedsealError, match="relearning_steps above 3"):
+        fedseal.Sanitizer(model, defence, clients=2, folder=tmp_path).finish(model)
+    assert_close(model.state_dict(), build().state_dict(), 0)
+
+
+@pytest.mark.parametrize("witness", ["registry", "checkpoint"])
+def test_a_fingerprinted_federation_resumes_only_with_its_keeper(tmp_path, witness):
+    def server_with(**options):
+        return fedseal.RobWEServer(build(), EXAMPLE, clients=1, folder=tmp_path, **options)
+
+    keeper, server = fedseal.Fingerprinter(tmp_path / "keeper"), server_with()
+    client = fedseal.RobWEClient(build(), EXAMPLE, invitation=server.invite(0), folder=tmp_path)
+    server.register([client.commitment])
+    if witness == "checkpoint":  # `fedseal stamp` has put the keeper in the registry already
+        file, key = tmp_path / "registry.json", load_key(tmp_path / "keys/server.key")
+        load_registry(file).add_fingerprints(key, keeper.public_key).save(file)
+    server.close_round()
+    assert server_with(resume=True).broadcast().round == 1
+    marked = server_with(resume=True, fingerprints=keeper)
+    if witness == "checkpoint":
+        marked.close_round()
+    for options in ({}, {"to": 0}, {"last": True}):
+        with pytest.raises(FedsealError, match="would now be sent unmarked models"):
+            server_with(resume=True).broadcast(**options)
+    with pytest.raises(FedsealError, match="another keeper"):
+        server_with(resume=True, fingerprints=fedseal.Fingerprinter(tmp_path / "mistyped"))
+    copy = server_with(resume=True, fingerprints=keeper).broadcast(to=0).weights
+    assert fedseal.trace(copy, keeper.folder).recipients == ("client-0",)
 
 
 def test_a_restart_without_resume_loses_nothing(tmp_path):

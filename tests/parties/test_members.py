@@ -1,6 +1,7 @@
 """Clients join late, leave and replace lost keys, and what was published before stays good."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -109,11 +110,26 @@ def test_a_lost_key_is_noticed_at_once_and_can_be_replaced(tmp_path):
     assert fedseal.verify(*earlier, registry=federation.registry, digest=federation.founding_digest)
 
 
-def test_a_client_that_nobody_registered_is_named(tmp_path, caplog):
+def test_a_client_that_nobody_registered_cannot_train(tmp_path):
     federation = Federation(tmp_path, places=3)
-    federation.clients[2] = federation.client(2)
+    server, late = federation.server, federation.client(2)
+    with pytest.raises(FedsealError, match=r"Client 2 is not in the registry.*register\(\)"):
+        server.broadcast(to=2)
+    for last in (False, True):
+        with pytest.raises(FedsealError, match="Client 2 is not in the registry"):
+            late.train(server.broadcast(last=last), DATA[2])
+
+    # A transport may carry only the round and the weights.
+    late.train(replace(server.broadcast(), unregistered=()), DATA[2])
+    server.receive(late.upload())
+    server.receive(replace(late.upload(), key_digest=None))
+    assert [("register()" in r.reason, r.accepted) for r in server.close_round()] == [
+        (True, False)
+    ] * 2
+
+    server.register([late.commitment])
+    federation.clients[2] = late
     assert federation.round()[2].accepted
-    assert "Client 2 trains with a key that is not in the registry" in caplog.text
 
 
 @pytest.mark.slow

@@ -180,6 +180,7 @@ def test_it_runs_resumes_and_verifies(tmp_path, driver, name, fingerprints):
             assert not fedseal.verify(model, results[1 - client][1])
 
 
-def test_with_nothing_sent_there_is_nothing_to_fingerprint(tmp_path, caplog):
-    summary = run(tmp_path, {"scheme.name": "local", "fingerprint.enabled": True})
-    assert not summary["fingerprints"] and "nothing is sent" in caplog.text
+def test_with_nothing_sent_there_is_nothing_to_fingerprint(tmp_path):
+    with pytest.raises(fedseal.FedsealError, match="nothing is sent"):
+        run(tmp_path, {"scheme.name": "local", "fingerprint.enabled": True})
+    assert not list(tmp_path.iterdir())

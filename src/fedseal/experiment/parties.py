@@ -1,6 +1,5 @@
 """A simulation's server and clients, and the truth about them that only the evaluation reads."""
 
-import logging
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +7,7 @@ import torch
 
 from fedseal.attacks.tampering import false_bits
 from fedseal.data.examples import Examples
+from fedseal.errors import FedsealError
 from fedseal.evidence.keys import Key, Secrets
 from fedseal.experiment.backdoors import Backdoors, plant_backdoors
 from fedseal.experiment.directory import RunDirectory
@@ -20,8 +20,6 @@ from fedseal.parties.client import Client
 from fedseal.parties.server import Server
 from fedseal.randomness import generator
 from fedseal.schemes.base import ClientInputs, ServerInputs
-
-log = logging.getLogger("fedseal")
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,7 @@ class Parties:
         for client, own in zip(self.clients, state.get("clients", ())):
             client.half.load_state(own)
         server.register([client.accept() for client in self.clients])
-        if (settings := experiment.fingerprint).enabled and not server.weights:
-            log.warning("Every layer is private, so nothing is sent that a fingerprint could mark.")
-        elif settings.enabled:
+        if (settings := experiment.fingerprint).enabled and server.weights:
             repeatable = derive_secret(bytes(32), f"research/{experiment.seed}/fingerprints")
             keeper = Fingerprinter(
                 RunDirectory(server.folder).fingerprints,
@@ -85,6 +81,11 @@ def make_parties(setup: SimulationSetup, directory: RunDirectory, resume: bool =
         experiment.precision == "bf16",
     )
     server = Server(scheme, inputs, directory.path, resume=resume)
+    if experiment.fingerprint.enabled and not server.weights and not directory.holds_training():
+        raise FedsealError(
+            "Every layer is private, so nothing is sent that a fingerprint could mark. Choose a "
+            "scheme that shares layers, or set fingerprint.enabled = false."
+        )
     load_weights(setup.model, server.frozen.weights)
     malicious = [] if scheme.adversary == "none" else _malicious(setup)
     head, federation = weights_of(setup.model, layout.head), experiment.federation

@@ -17,6 +17,8 @@ class Broadcast:
     weights: Weights
     is_last: bool = False
     """The final model, on which clients fit their heads and from which they upload nothing."""
+    unregistered: tuple[int, ...] = ()
+    """The numbers that have no key in the registry. Such a client refuses to train."""
 
 
 @dataclass(frozen=True)

@@ -151,6 +151,10 @@ class ServerHalf:
     def finish(self, progress: Progress) -> None:
         """A scheme's work after the last round."""
 
+    def fault_of_result(self) -> str | None:
+        """After `finish`, why the model must not be handed out, with the remedy."""
+        return None
+
     def state(self) -> dict[str, Any]:
         return {
             "round": self.round,

@@ -90,10 +90,11 @@ class Enrolment:
             log.warning("Clients %s lack the final model. Run again with resume=True.", missing)
         unmarked = [c for c, reply in done.items() if values_in(reply).get("marked") is False]
         if unmarked:
-            problem = f"The models of clients {unmarked} do not verify. Their logs give the cause."
-            if len(unmarked) == len(done):
-                raise FedsealError(problem)
-            log.warning(problem)
+            raise FedsealError(
+                f"The models of clients {unmarked} do not verify, and their logs give the cause. "
+                "The training is kept. Mend that and run again with resume=True, or end without "
+                f"them by adding remove={unmarked}."
+            )
 
     def _parcel(self, client: int) -> RecordDict:
         server = self._server

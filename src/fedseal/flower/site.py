@@ -1,5 +1,6 @@
 """The ClientApp of a node that makes its own key, and keeps a head."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
@@ -12,6 +13,7 @@ from flwr.clientapp.typing import Mod
 from torch import nn
 
 from fedseal.data.datasets import probe_of
+from fedseal.errors import FedsealError
 from fedseal.federation.records import Broadcast
 from fedseal.flower import messages
 from fedseal.flower.messages import (
@@ -117,9 +119,15 @@ class _SiteApp(ClientApp):
     def _finish(self, message: Message, context: Context) -> Message:
         (site, client), said = self._open(message, context), values_in(message)
         last = Broadcast(said["round"], weights_in(message) or {}, is_last=True)
-        _run_epochs(site, client, last, None)
         if "registry" in said:
             write_atomically(folder_of(message, context) / "registry.json", said["registry"])
+        try:
+            _run_epochs(site, client, last, None)
+        except FedsealError as error:
+            if client.is_marked is not False:
+                raise
+            # An error in reply would have the server send the model again.
+            logging.getLogger("flwr").error("%s", error)
         return Message(content(marked=client.is_marked), reply_to=message)
 
 

@@ -78,9 +78,11 @@ class SchemeStrategy(StrategyWrapper):
     ) -> Result:
         """As Flower's. Rounds that were closed before a restart count among `num_rounds`.
 
-        Nodes that keep a head start from the server's model. The result is the shared model.
+        Nodes that keep a head start from the server's model, as all do after a restart. The
+        result is the shared model.
         """
         server, self._aggregated, self._enrolment.timeout = self._server, [], timeout
+        server.require_keeper()
         self._enrolment.begin(grid, self._founders)
         self._form = self._first_arrays(initial_arrays)
         result = super().start(
@@ -93,6 +95,7 @@ class SchemeStrategy(StrategyWrapper):
             )
         self._follow(result.arrays or self._form)
         server.finish()
+        server.require_usable_result()
         if self._is_stock:
             whole = server.with_aliases(server.weights | server.frozen.weights)
             write_weights(server.folder / "models" / "global.safetensors", whole)
@@ -109,6 +112,9 @@ class SchemeStrategy(StrategyWrapper):
         if not self._is_stock:
             return as_record(self._server.weights)
         own = self._server.with_aliases(self._server.weights)
+        if given and self._server.has_stored_model:
+            # A restarted app passes its untrained arrays again, which would undo the training.
+            return in_form_of(own, given)
         declared = self._server.inputs.model.state_dict()
         return given or as_record({name: own[name] for name in declared if name in own})
 
@@ -144,6 +150,7 @@ class SchemeStrategy(StrategyWrapper):
 
     def _addressed(self, orders: Iterable[Message], present: dict[int, int]) -> dict[int, Message]:
         """The orders for members, by client, each with a record of its own."""
+        self._server.require_keeper()
         clients = {node: client for client, node in present.items()}
         own = {clients[n]: o for o in orders if (n := o.metadata.dst_node_id) in clients}
         if not self._is_stock or self._server.sends_own_models:

@@ -1,6 +1,5 @@
 """A client of any scheme that trains the user's own model in place."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -37,8 +36,6 @@ from fedseal.schemes.base import ClientInputs, Scheme
 from fedseal.schemes.catalogue import DEFAULT_SCHEME, scheme_named
 from fedseal.schemes.invitation import Invitation
 from fedseal.storage import pack, read_bytes, unpack, write_atomically, write_weights
-
-log = logging.getLogger("fedseal")
 
 
 class LoopClient:
@@ -228,7 +225,10 @@ class LoopClient:
             self.is_marked, remedy = False, str(error)
         if not self.is_marked:
             number = self._client.invitation.client
-            log.warning("Client %d's model does not verify with its key. %s", number, remedy)
+            raise FedsealError(
+                f"Client {number}'s model does not verify with its key, and would prove nothing. "
+                f"It is kept at {self.model_file}. {remedy}"
+            )
 
 
 class RobWEClient(LoopClient):

@@ -20,8 +20,9 @@ class RobWEServer:
     `example` is a batch of inputs. `folder` gets the server's key, the registry and a checkpoint
     a round, from which `resume` goes on. A key already there is used again. `names` are the
     institutions, for the registry: a list, or a dict by client number and "server". With
-    `fingerprints`, each client is sent a copy of its own. `aggregation` is that table of an
-    experiment file, and `settings` are those of [robwe] and [screening].
+    `fingerprints`, each client is sent a copy of its own, and a resumed server needs the same
+    keeper. `aggregation` is that table of an experiment file, and `settings` are those of [robwe]
+    and [screening].
     """
 
     def __init__(

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from fedseal.errors import FedsealError
 from fedseal.federation.records import Upload
 from fedseal.loops.server import GivenNames, open_server
 from fedseal.models.weights import Weights, load_weights
@@ -65,17 +66,25 @@ class Sanitizer:
         return self.digest
 
     def inspect(
-        self, sent: StateDict, uploads: Mapping[int, StateDict] | Sequence[StateDict]
+        self, sent: StateDict, uploads: Mapping[int, StateDict] | Sequence[StateDict | None]
     ) -> dict[int, Weights]:
-        """One round: the state_dict that was sent, and those that came back, by client number.
+        """Look at one round's uploads.
 
-        Returns the ones to average. A malformed one is left out, with its reason in the log.
+        Args:
+            sent: The state_dict that the clients were sent.
+            uploads: Those that came back: a dict by client number, or a list with a place for
+                every client, which holds None for one that sent nothing.
+
+        Returns:
+            The uploads to average, by client number. A malformed one is left out, with its reason
+            in the log.
+
+        Raises:
+            FedsealError: The list is too short to say whose each upload is.
         """
-        server = self._server
+        server, by_client = self._server, _by_client(uploads, self._server.clients)
         server.start_from(sent, "The model that was sent")
-        for client, weights in (
-            uploads.items() if isinstance(uploads, Mapping) else enumerate(uploads)
-        ):
+        for client, weights in by_client.items():
             server.receive(Upload(client, server.round, cast(Weights, weights), samples=1))
         accepted = server.half.accepted()
         server.close_round()
@@ -84,10 +93,30 @@ class Sanitizer:
     def finish(self, model: nn.Module) -> list[int]:
         """Relearn the final model in place, and complete the keys.
 
-        Returns the clients in whom a trigger was found. A key needs none to verify.
+        Returns:
+            The clients in whom a trigger was found. A key needs none to verify.
+
+        Raises:
+            FedsealError: The default relearning left a key unlearnt. `model` is then unchanged.
         """
         self._server.start_from(model.state_dict(), "The final model")
         self._server.finish()
+        self._server.require_usable_result()
         load_weights(model, self._server.weights)
         findings = cast(SanitizerServerHalf, self._server.half).pipeline.findings
         return [client for client, found in findings.items() if found.is_clear]
+
+
+def _by_client(
+    uploads: Mapping[int, StateDict] | Sequence[StateDict | None], clients: int
+) -> Mapping[int, StateDict]:
+    if isinstance(uploads, Mapping):
+        return uploads
+    listed = list(uploads)
+    if 0 < len(listed) < clients:
+        raise FedsealError(
+            f"A list of {len(listed)} uploads does not say which of the {clients} clients sent "
+            "them, and a backdoor would be laid to the wrong one. Give a dict by client number, "
+            "or put None in the place of each client that sent nothing."
+        )
+    return {client: upload for client, upload in enumerate(listed) if upload is not None}

@@ -8,7 +8,7 @@ from fedseal.evidence.keys import Secrets, key_name, load_key
 from fedseal.evidence.registry import Commitment
 from fedseal.federation.records import Broadcast, Plan, Upload
 from fedseal.models.weights import Weights
-from fedseal.parties.members import Acceptance
+from fedseal.parties.members import Acceptance, refuse_unregistered
 from fedseal.parties.registrar import store_key
 from fedseal.schemes.base import ClientInputs, Scheme
 
@@ -49,6 +49,8 @@ class Client:
 
     def plan(self, broadcast: Broadcast) -> Plan:
         """On the last broadcast there may be nothing left to train, and the plan has no phase."""
+        if self.invitation.client in broadcast.unregistered:
+            refuse_unregistered(self.invitation.client)
         plan = self.half.last_plan(broadcast) if broadcast.is_last else self.half.plan(broadcast)
         weights = broadcast.weights | self.half.private_weights()
         return plan or Plan(self.invitation.client, broadcast.round, weights, ())

@@ -1,19 +1,24 @@
 """The server's side of the registry: who has committed to which key, and who has left."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 from fedseal.errors import FedsealError
-from fedseal.evidence.entries import StartingModel, checked_name
+from fedseal.evidence.entries import Fingerprinted, StartingModel, checked_name
 from fedseal.evidence.keys import Key
 from fedseal.evidence.registry import Commitment, Registry, load_registry
 from fedseal.federation.records import Upload
 from fedseal.marks.record import Record
 
-log = logging.getLogger("fedseal")
 Names = Mapping[int | None, str]
+
+
+def refuse_unregistered(client: int) -> NoReturn:
+    raise FedsealError(
+        f"Client {client} is not in the registry, so its training would prove nothing. Pass its "
+        "commitment to the server's register(), and then ask for a new broadcast."
+    )
 
 
 class Acceptance(Record):
@@ -41,7 +46,6 @@ class Members:
         self._names = {party: checked_name(name) for party, name in names.items()}
         self.registry = load_registry(file) if file.exists() else None
         self._may_replace: set[int] = set()
-        self._warned: set[int] = set()
         if self.registry and not self.registry.commitment_to(server):
             raise FedsealError(
                 f"{file} commits to another key of the server, for another federation, model or "
@@ -63,6 +67,17 @@ class Members:
 
     def has_left(self, client: int) -> bool:
         return self.registry is not None and self.registry.members.has_left(client)
+
+    def is_unregistered(self, client: int) -> bool:
+        """Whether a client has never committed to a key."""
+        return self.registry is None or client not in self.registry.members.current
+
+    @property
+    def keepers_in_training(self) -> set[str]:
+        """The keepers that a server added. One that `fedseal stamp` added has no round."""
+        entries = (self.registry.entries or ()) if self.registry else ()
+        keepers = (entry for entry in entries if isinstance(entry, Fingerprinted))
+        return {entry.keeper.hex() for entry in keepers if entry.round is not None}
 
     def name_of(self, client: int) -> str | None:
         registered = self.registry.members.names.get(client) if self.registry else None
@@ -128,14 +143,8 @@ class Members:
         """Why the registry rules out an upload."""
         if self.has_left(upload.client):
             return "comes from a client that has left"
-        registered = self.key_digest(upload.client)
-        if registered and upload.key_digest not in (None, registered):
+        if self.is_unregistered(upload.client):
+            return "would prove nothing until the client's commitment is passed to register()"
+        if upload.key_digest not in (None, self.key_digest(upload.client)):
             return "was made with a key that is not the registered one, and would prove nothing"
-        if upload.key_digest and not registered and upload.client not in self._warned:
-            self._warned.add(upload.client)
-            log.warning(
-                "Client %d trains with a key that is not in the registry, and so will prove "
-                "nothing. Pass its commitment to register().",
-                upload.client,
-            )
         return None

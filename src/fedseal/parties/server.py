@@ -20,7 +20,7 @@ from fedseal.parties.checkpoint import (
     read_checkpoint,
     write_checkpoint,
 )
-from fedseal.parties.members import Acceptance, Names
+from fedseal.parties.members import Acceptance, Names, refuse_unregistered
 from fedseal.parties.registrar import Registrar
 from fedseal.schemes.base import Scheme, ServerInputs
 
@@ -51,7 +51,11 @@ class Server(Registrar):
             state = read_checkpoint(folder) or {"server": {}}
             self.frozen.take_from(state["server"].get("weights", {}))
         self.fingerprints: Fingerprinter | None = None
+        self._keepers = self.members.keepers_in_training if self.members else set()
+        """The public keys of the keepers whose copies this federation has been sent."""
         self._given_copies: set[int] = set()
+        self.has_stored_model = False
+        """Whether `weights` came from a checkpoint."""
 
     @property
     def round(self) -> int:
@@ -85,6 +89,8 @@ class Server(Registrar):
                 "run's own checkpoint and keys, or start in a new folder."
             )
         self.half.load_state(state["server"])
+        self._keepers |= set(state.get("keepers", ()))
+        self.has_stored_model = "weights" in state["server"]
         self._lacking_frozen = set(state.get("lacking_frozen", range(self.clients)))
         self._is_registered = True
 
@@ -95,13 +101,32 @@ class Server(Registrar):
             "head": list(self.inputs.layout.head_modules),
             "lacking_frozen": sorted(self._lacking_frozen),
         }
-        write_checkpoint(self.folder, own | beside)
+        keepers = {"keepers": sorted(self._keepers)} if self._keepers else {}
+        write_checkpoint(self.folder, own | keepers | beside)
 
     def use_fingerprints(self, keeper: Fingerprinter) -> None:
         """From now on each client is sent a copy of its own, and the registry names the keeper."""
+        # A trace tells a leaker from the others by the models that followed, so one keeper must
+        # hold them all.
+        if self._keepers and keeper.public_key.hex() not in self._keepers:
+            raise FedsealError(
+                f"The federation in {self.folder} has been sent the fingerprints of another keeper "
+                f"than {keeper.folder}. Give that keeper's folder, restored from a copy if need "
+                "be, or start in a new folder."
+            )
         self.fingerprints = keeper
+        self._keepers.add(keeper.public_key.hex())
         if self.members:
             self.members.add_keeper(keeper.public_key, self.round)
+
+    def require_keeper(self) -> None:
+        """One unmarked model would let every client leak without a trace."""
+        if self._keepers and self.fingerprints is None:
+            raise FedsealError(
+                f"The federation in {self.folder} is fingerprinted, and would now be sent unmarked "
+                "models. Give its keeper again: pass fingerprints=Fingerprinter(FOLDER), or on "
+                "Flower wrap the strategy in FingerprintStrategy."
+            )
 
     def register(self, acceptances: Iterable[Acceptance]) -> str | None:
         super().register(acceptances)
@@ -113,13 +138,21 @@ class Server(Registrar):
         """What a client is sent. Without `client`, what all are sent, if that is one model."""
         if not self._is_registered:
             raise FedsealError("Call register() with the clients' commitments before training.")
+        self.require_keeper()
         if client is None and self.sends_own_models:
             raise FedsealError("Each client has a copy of its own. Say whose: broadcast(to=N).")
         if client is not None and self.has_left(self._number(client)):
             raise FedsealError(f"Client {client} has left, and is sent nothing more.")
+        unregistered = self._unregistered(range(self.clients) if client is None else [client])
+        if client is not None and unregistered:
+            refuse_unregistered(client)
         weights = self.weights if client is None else self.model_for(int(client))
         lacks = bool(self._lacking_frozen) if client is None else client in self._lacking_frozen
-        return Broadcast(self.round, weights | (self.frozen.weights if lacks else {}), last)
+        frozen = self.frozen.weights if lacks else {}
+        return Broadcast(self.round, weights | frozen, last, unregistered)
+
+    def _unregistered(self, clients: Iterable[int]) -> tuple[int, ...]:
+        return tuple(filter(self.members.is_unregistered, clients)) if self.members else ()
 
     @property
     def sends_own_models(self) -> bool:
@@ -189,6 +222,11 @@ class Server(Registrar):
             self.fingerprints.remember(self.weights)
         for key in self.issued:
             key.save(self.key_file(key.client))
+
+    def require_usable_result(self) -> None:
+        """After `finish`, and before the model is handed out. A simulation only measures it."""
+        if fault := self.half.fault_of_result():
+            raise FedsealError(fault)
 
 
 def _in_type_of(tensor: Any, own: Tensor | None) -> Any:

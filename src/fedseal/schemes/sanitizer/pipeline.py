@@ -47,6 +47,8 @@ class SanitizerPipeline:
         self.findings: dict[int, Finding] = {}
         self.remaining_backdoor: FoundBackdoor | None = None
         """The strongest that a fresh search finds in the sanitised model."""
+        self.fault: str | None = None
+        """Set if the default relearning left a key unlearnt. Chosen steps are the user's budget."""
 
     def inspect(self, upload: Upload, update: Weights, sent: Weights) -> Weights:
         """Recover from an upload that passed screening, and give the update to average."""
@@ -79,7 +81,7 @@ class SanitizerPipeline:
 
     def _relearnt(self, final: Weights, data: RelearningData, progress: Progress) -> Weights:
         """If the default steps leave a key unlearnt, relearning starts over with more."""
-        attempts = [self._settings]
+        attempts, self.fault = [self._settings], None
         if self._settings.relearning == "distil" and not self._settings.relearning_steps:
             longer = {"relearning_steps": _LONGER * default_steps(data)}
             attempts.append(self._settings.model_copy(update=longer))
@@ -93,6 +95,12 @@ class SanitizerPipeline:
             "larger model, or more relearning_steps.",
             as_ranges(failing),
         )
+        if len(attempts) > 1:
+            self.fault = (
+                f"The keys of clients {as_ranges(failing)} would prove nothing, so the model is "
+                "not handed out. The training is kept: resume with relearning_steps above "
+                f"{attempts[-1].relearning_steps}, or train a larger model."
+            )
         return relearnt
 
     def _search_afresh(self, weights: Weights) -> None:

@@ -44,6 +44,9 @@ class SanitizerServerHalf(ServerHalf):
         sanitised = self.pipeline.sanitise(_widened(self.weights), progress)
         self.weights = {name: sanitised[name].to(like) for name, like in self.weights.items()}
 
+    def fault_of_result(self) -> str | None:
+        return self.pipeline.fault
+
     def state(self) -> dict[str, Any]:
         return super().state() | {"searches": self.pipeline.inspector.state()}
 
