@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fedseal.experiment.directory import export as export
     from fedseal.experiment.runner import run as run
     from fedseal.fingerprints.issuing import Fingerprinter as Fingerprinter
+    from fedseal.fingerprints.releases import issue as issue
     from fedseal.fingerprints.tracing import trace as trace
     from fedseal.loops.checks import check_model as check_model
     from fedseal.loops.client import RobWEClient as RobWEClient
@@ -34,6 +35,7 @@ _HOMES = {
     "attack": "experiment.attacking",
     "check_model": "loops.checks",
     "export": "experiment.directory",
+    "issue": "fingerprints.releases",
     "run": "experiment.runner",
     "sample_data": "data.sources",
     "trace": "fingerprints.tracing",

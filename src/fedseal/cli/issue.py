@@ -1,16 +1,14 @@
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedseal.cli.console import AsJson, out, print_json
-from fedseal.errors import FedsealError, nearest
 
 
 def issue(
     model: Annotated[
-        Path, typer.Argument(help="A weights file, a Hugging Face folder or an adapter folder.")
+        Path, typer.Argument(help="A weights file, or the folder of a model or a pipeline.")
     ],
     to: Annotated[list[str], typer.Option(metavar="NAME", help="A recipient. Repeat for more.")],
     keys: Annotated[
@@ -27,40 +25,18 @@ def issue(
     as_json: AsJson = False,
 ) -> None:
     """Give each recipient a copy of a model with its own fingerprint."""
-    from fedseal.evidence.suspects import open_suspect, save_like
-    from fedseal.fingerprints.folder import find_keeper
-    from fedseal.fingerprints.issuing import Fingerprinter, recipient_name
+    from fedseal.fingerprints import releases
 
-    names = list(dict.fromkeys(map(recipient_name, to)))
-    keys = find_keeper(keys) or keys
-    _require_places(model, names, keys, folder)
-    weights = dict(open_suspect(model).require_weights())
-    for pattern in frozen or ():
-        if not any(fnmatchcase(name, pattern) for name in weights):
-            raise FedsealError(f"No tensor matches '{pattern}'. {nearest(pattern, weights)}")
-    keeper = Fingerprinter(keys, strength, frozen=frozen or ())
-    copies = {}
-    for name in names:
-        copy = keeper.issue(weights, to=name)
-        changed = {key: tensor for key, tensor in copy.items() if not tensor.equal(weights[key])}
-        copies[name] = str(save_like(model, changed, folder / name))
-        if not as_json:
-            out.print(f"{name}: {copies[name]}")
+    release = releases.issue(model, to, keys, folder, strength=strength, frozen=frozen or ())
     if as_json:
-        return print_json({"copies": copies})
-    return out.print(f"Keep {keys} secret, and back it up: tracing needs it.")
-
-
-def _require_places(model: Path, names: list[str], keys: Path, folder: Path) -> None:
-    if not model.exists():
-        raise FedsealError(f"Cannot read the model {model}: No such file or directory.")
-    if keys.resolve().is_relative_to(model.resolve()):
-        raise FedsealError(f"{keys} is inside the model's folder, so every copy would hold it.")
-    for name in names:
-        if name.startswith(".") or "/" in name or "\\" in name:
-            raise FedsealError(f"'{name}' cannot name a folder. Use no slash and no leading dot.")
-        own = (folder / name).resolve()
-        if keys.resolve().is_relative_to(own) or model.resolve().is_relative_to(own):
-            raise FedsealError(f"{own} goes to '{name}', and would hold the keys or the model.")
-    if len({name.casefold() for name in names}) < len(names):
-        raise FedsealError("Two names differ only in case, and could end up sharing a folder.")
+        copies = {name: str(path) for name, path in release.copies.items()}
+        return print_json(
+            {"copies": copies, "left_out": release.left_out, "unmarked": release.unmarked}
+        )
+    for name, path in release.copies.items():
+        out.print(f"{name}: {path}")
+    for name, reason in release.left_out.items():
+        out.print(f"Left out {name} ({reason.rstrip('.')}).")
+    for name in release.unmarked:
+        out.print(f"Copied {name} without a fingerprint: it is frozen, constant or too small.")
+    return out.print(f"Keep {release.keys} secret, and back it up: tracing needs it.")

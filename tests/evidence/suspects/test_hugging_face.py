@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file, save_model
 
 import fedseal
 from fedseal import CannotCheck
-from fedseal.evidence.suspects import open_suspect, save_like
+from fedseal.evidence.suspects import open_suspect
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
@@ -182,19 +182,6 @@ def test_a_folder_as_the_model_runs_an_adapter(challenged, tmp_path):
     found = torch.from_numpy(runnable.answers(images)["logits"]).float()
     torch.testing.assert_close(found, tuned(images).logits)
     assert not fedseal.verify(tmp_path / "adapter", challenged()[0], model=str(tmp_path / "base"))
-
-
-def test_a_copy_is_written_in_the_form_that_came_in(tmp_path):
-    (model := built("gpt2").bfloat16()).save_pretrained(tmp_path / "in", max_shard_size="20KB")
-    (tmp_path / "in/tokenizer.json").write_text("{}")
-    torch.save(model.state_dict(), tmp_path / "in/pytorch_model.bin")
-    changed = {"transformer.wte.weight": torch.ones(50, 32)}
-    out = save_like(tmp_path / "in", changed, tmp_path / "out")
-    assert {f.name for f in (tmp_path / "in").iterdir()} - {f.name for f in out.iterdir()} == {
-        "pytorch_model.bin"  # it would carry no fingerprint
-    }
-    model.lm_head.weight.data.fill_(1)
-    torch.testing.assert_close(type(model).from_pretrained(out).state_dict(), model.state_dict())
 
 
 def test_the_hash_covers_every_file_that_is_read(tmp_path):

@@ -7,7 +7,6 @@ from fedseal.evidence.suspects.marked import marked_tensors
 from fedseal.evidence.suspects.matching import Copy, find_copies
 from fedseal.evidence.suspects.opening import Source, open_suspect
 from fedseal.evidence.suspects.suspect import Suspect
-from fedseal.evidence.suspects.writing import save_like
 
 __all__ = [
     "Copy",
@@ -21,5 +20,4 @@ __all__ = [
     "lora_pairs",
     "marked_tensors",
     "open_suspect",
-    "save_like",
 ]

@@ -42,8 +42,11 @@ def main_files(folder: Path) -> list[Path]:
 
 def shards_of(file: Path) -> list[Path]:
     """The files that an index lists. Any other file is its own only shard."""
-    if not file.name.endswith(INDEX):
-        return [file]
+    return listed_shards(file) if file.name.endswith(INDEX) else [file]
+
+
+def listed_shards(file: Path) -> list[Path]:
+    """The files that an index lists, whatever the index is named."""
     places = read_settings(file).get("weight_map")
     if not (isinstance(places, dict) and places):
         raise CannotCheck(f"{file} is damaged: it has no weight_map.")

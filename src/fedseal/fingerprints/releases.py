@@ -1,0 +1,168 @@
+"""`issue`: a fingerprinted copy of a model's file or folder for each recipient."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from fedseal.errors import FedsealError, nearest
+from fedseal.evidence.suspects.writing import Contents, Destination, ModelFile, Part, contents_of
+from fedseal.evidence.suspects.writing.variants import (
+    Variants,
+    group_variants,
+    is_quantised,
+    require_no_unmarked_repeat,
+)
+from fedseal.fingerprints.folder import find_keeper
+from fedseal.fingerprints.issuing import Fingerprinter, recipient_name
+from fedseal.models.weights import Weights
+from fedseal.storage import as_path
+
+File = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Release:
+    """What `issue` wrote."""
+
+    copies: Mapping[str, Path]
+    """For each recipient, the file or folder that opens its copy."""
+    left_out: Mapping[str, str]
+    """The reason for each file, folder and checkpoint entry that the copies lack."""
+    unmarked: tuple[str, ...]
+    """The parts that are in the copies without a fingerprint: frozen, constant or too small."""
+    keys: Path
+    """The keeper's folder, which tracing needs."""
+
+
+def issue(
+    model: File,
+    to: str | Iterable[str],
+    keys: File,
+    out: File,
+    *,
+    strength: float | None = None,
+    frozen: str | Iterable[str] = (),
+) -> Release:
+    """Gives each recipient a copy of a model, in the model's own form and with a fingerprint.
+
+    Each model in a pipeline or a checkpoint gets a fingerprint of its own. Of a folder's other
+    files, only those that libraries are known to load are copied.
+
+    Args:
+        model: A safetensors or PyTorch file, or a folder of them.
+        to: The name of a recipient, or several names.
+        keys: The keeper's folder, which is made if it is new.
+        out: Each copy goes into `out/NAME`, and replaces the copy that was issued there before.
+        strength: The size of the offset. The default follows each model's size.
+        frozen: Patterns of public tensors, which get no offset. A pattern matches a tensor's
+            name, or that name after the path of its file and a slash, as `vae/*` does.
+
+    Returns:
+        Where the copies are, and what they lack.
+
+    Raises:
+        FedsealError: If a copy would be incomplete or untraceable, would hold a secret, or would
+            replace a file of the user's. No recipient's folder is changed then.
+    """
+    source, folder = as_path(model), as_path(out)
+    keeper = find_keeper(keys) or as_path(keys)
+    names = list(dict.fromkeys(map(recipient_name, [to] if isinstance(to, str | int) else to)))
+    patterns = [frozen] if isinstance(frozen, str) else list(frozen)
+    if not names:
+        raise FedsealError("Name at least one recipient.")
+    try:
+        destination = Destination(folder, keeper, names)
+        _require_places(source, names, keeper, folder)
+        contents = contents_of(source, lambda f: _why_unfit(f, patterns), destination.holds_copies)
+        _require_matches(contents.parts, patterns)
+        marker = _Marker(contents, keeper, strength, patterns)
+        with destination.staging() as staging:
+            for name in names:
+                changed = marker.changes_for(name)
+                contents.write(staging / name, changed)
+            destination.deliver(staging, contents.files)
+    except OSError as error:
+        raise FedsealError(f"Cannot use {error.filename or folder}: {error.strerror}.") from None
+    return Release(
+        {name: folder / name / source.relative_to(contents.home) for name in names},
+        dict(sorted(contents.left_out.items())),
+        tuple(part.label for part in contents.parts if not changed.get(part)),
+        keeper,
+    )
+
+
+class _Marker:
+    """Puts a recipient's fingerprint on each model of a release."""
+
+    def __init__(
+        self, contents: Contents, keeper: Path, strength: float | None, patterns: list[str]
+    ) -> None:
+        self._frozen = {part: _frozen_in(part, patterns) for part in contents.parts}
+        self._keepers: list[tuple[Variants, Fingerprinter]] = []
+        # Beside a model, a part without a free matrix holds only constants or public weights.
+        models = [part for part in contents.parts if self._has_free_matrix(part)]
+        for variants in group_variants(models or contents.parts):
+            frozen = {name for part in variants.parts for name in self._frozen[part]}
+            self._keepers.append((variants, Fingerprinter(keeper, strength, frozen=frozen)))
+        self._is_checked = False
+
+    def _has_free_matrix(self, part: Part) -> bool:
+        free = (t for name, t in part.tensors.items() if name not in self._frozen[part])
+        return not part.is_record and any(t.is_floating_point() and t.ndim > 1 for t in free)
+
+    def changes_for(self, recipient: str) -> dict[Part, Weights]:
+        changed: dict[Part, Weights] = {}
+        for variants, keeper in self._keepers:
+            changed |= variants.changes(keeper.issue(variants.weights, to=recipient))
+        if not self._is_checked:  # every recipient's offsets are on the same tensors
+            require_no_unmarked_repeat(changed, self._frozen)
+            self._is_checked = True
+        return changed
+
+
+def _spellings(part: Part, name: str) -> tuple[str, ...]:
+    in_file = f"{part.place}.{name}" if part.place else name
+    return name, in_file, f"{part.file}/{in_file}"
+
+
+def _frozen_in(part: Part, patterns: list[str]) -> set[str]:
+    return {
+        name
+        for name in part.tensors
+        if any(fnmatchcase(spelling, p) for spelling in _spellings(part, name) for p in patterns)
+    }
+
+
+def _require_matches(parts: list[Part], patterns: list[str]) -> None:
+    for pattern in patterns:
+        if not any(_frozen_in(part, [pattern]) for part in parts):
+            names = [name for part in parts for name in part.tensors]
+            raise FedsealError(f"No tensor matches '{pattern}'. {nearest(pattern, names)}")
+
+
+def _why_unfit(file: ModelFile, patterns: list[str]) -> str | None:
+    """Quantised weights take no offset, so a recipient could leak them in place of the others."""
+    for part in file.parts:
+        quantised = {name for name, tensor in part.tensors.items() if is_quantised(name, tensor)}
+        if quantised := quantised - _frozen_in(part, patterns):
+            return (
+                f"{file.path} does not store {min(quantised)} as plain floats. Issue a model "
+                "before it is quantised."
+            )
+    return None
+
+
+def _require_places(model: Path, names: list[str], keys: Path, folder: Path) -> None:
+    if not model.exists():
+        raise FedsealError(f"Cannot read the model {model}: No such file or directory.")
+    if keys.resolve().is_relative_to(model.resolve()):
+        raise FedsealError(f"{keys} is inside the model's folder. Keep the keys somewhere else.")
+    if folder.resolve() == model.resolve():
+        raise FedsealError(f"{folder} holds the model itself. Write the copies to another folder.")
+    for name in names:
+        own = (folder / name).resolve()
+        places = keys.resolve(), model.resolve(), model.parent.resolve() / model.name
+        if any(place.is_relative_to(own) for place in places):
+            raise FedsealError(f"{own} goes to '{name}', and would hold the keys or the model.")
