@@ -1,7 +1,7 @@
 """Both schemes on Flower's Message API. Needs the [flower] extra."""
 
 from fedseal.flower.fingerprints import FingerprintStrategy
-from fedseal.flower.node import add_key_delivery
+from fedseal.flower.node import add_key_delivery, node_identity
 from fedseal.flower.site import Site, robwe_client_app
 from fedseal.flower.strategies import RobWEStrategy, SanitizerStrategy
 
@@ -11,5 +11,6 @@ __all__ = [
     "SanitizerStrategy",
     "Site",
     "add_key_delivery",
+    "node_identity",
     "robwe_client_app",
 ]

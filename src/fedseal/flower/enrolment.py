@@ -9,6 +9,7 @@ from flwr.serverapp import Grid
 from fedseal.errors import FedsealError
 from fedseal.flower import messages
 from fedseal.flower.messages import content, values_in
+from fedseal.flower.names import NodeNames
 from fedseal.flower.roster import Roster, ask
 from fedseal.parties.checkpoint import REGISTRY_FILE
 from fedseal.parties.members import Acceptance
@@ -21,9 +22,11 @@ log = logging.getLogger("fedseal")
 class Enrolment:
     """Invites each node once a run, and registers those that make their own keys."""
 
-    def __init__(self, server: Server, patience: float, replaced: Collection[int]) -> None:
+    def __init__(
+        self, server: Server, patience: float, replaced: Collection[int], names: NodeNames
+    ) -> None:
         self._server, self._replaced = server, set(replaced)
-        self._roster = Roster(server, patience, replaced)
+        self._roster = Roster(server, patience, replaced, names)
         self._joined: dict[int, int] = {}
         self._invited_in: dict[int, int] = {}
         self._published: str | None = None

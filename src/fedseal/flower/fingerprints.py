@@ -2,16 +2,17 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedseal.errors import FedsealError
 from fedseal.fingerprints.issuing import Fingerprinter
-from fedseal.flower.fingerprints_arrays import NodeNames, float_tensors
+from fedseal.flower.copies import RecordCopies, float_weights, key_of_model, replaced, resembles
+from fedseal.flower.names import NodeNames
 from fedseal.flower.wrapping import StrategyWrapper
 from fedseal.models.weights import Weights
 
@@ -22,8 +23,19 @@ class FingerprintStrategy(StrategyWrapper):
     """Fingerprints each model that `strategy` sends, and restores each upload before it is read.
 
     It must be the outermost wrapper, and clients must reply with weights, not with their changes.
-    A node is on record under its id, or under its entry in `names`. The other arguments are those
-    of `Fingerprinter`. A strategy of the legacy API, which SecAgg+ needs, gives one of that API.
+    A strategy of the legacy API, which SecAgg+ needs, gives one of that API.
+
+    Args:
+        strategy: Any strategy of Flower's or yours, `RobWEStrategy` or `SanitizerStrategy`.
+        folder: The keeper's folder. It, `strength` and `options` are those of `Fingerprinter`.
+        names: Names by node id. Around a scheme a key may also be a `node_identity`. A node
+            without a name is on record under its id, or around a scheme as client-N.
+        marked: The keys of further `ArrayRecord`s that are known to hold weights.
+        unmarked: The keys of further `ArrayRecord`s that hold none, and are sent as they are.
+
+    Raises:
+        FedsealError: A name is not bound to a node. Later, it is unclear whether a record holds
+            weights, or no upload of a whole run could be restored.
     """
 
     def __new__(cls, strategy: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -39,20 +51,36 @@ class FingerprintStrategy(StrategyWrapper):
         folder: str | os.PathLike[str],
         strength: float | None = None,
         *,
-        names: Mapping[int, str] | None = None,
+        names: Mapping[Any, str] | None = None,
+        marked: Collection[str] = (),
+        unmarked: Collection[str] = (),
         **options: Any,
     ) -> None:
         super().__init__(strategy)
+        self._names, self._is_delegated = NodeNames(names), hasattr(strategy, "use_fingerprints")
+        if not self._is_delegated:
+            self._names.require_node_ids()
         self.fingerprints = Fingerprinter(folder, strength, **options)
-        self._names = NodeNames(names)
-        self._sent: dict[int, tuple[str, Weights]] = {}
-        self._is_delegated = hasattr(strategy, "use_fingerprints")
+        self._copies = RecordCopies(self.fingerprints, marked, unmarked)
+        self._sent: dict[int, dict[str, Weights]] = {}
+        self._has_restored, self._last_refusal = False, ""
         if self._is_delegated:
-            strategy.use_fingerprints(self.fingerprints)  # type: ignore[attr-defined]
+            scheme: Any = strategy
+            scheme.use_fingerprints(self.fingerprints)
+            if names:
+                scheme.name_nodes(names)
+            scheme.copies = self._copies
 
     def start(self, *args: Any, **kwargs: Any) -> Any:
-        start = self.inner.start if self._is_delegated else super().start
-        return start(*args, **kwargs)
+        if self._is_delegated:
+            return self.inner.start(*args, **kwargs)
+        self._has_restored, self._last_refusal = False, ""
+        result = super().start(*args, **kwargs)
+        if self._last_refusal and not self._has_restored:
+            raise FedsealError(
+                f"No upload could be restored, so no model was trained. {self._last_refusal}"
+            )
+        return result
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -76,60 +104,64 @@ class FingerprintStrategy(StrategyWrapper):
         restored = [reply for reply in replies if reply.has_error() or self._restore(reply)]
         arrays, metrics = super().aggregate_train(server_round, restored)
         if arrays:
-            self.fingerprints.remember(_weights_in(arrays))
+            self.fingerprints.remember(float_weights(arrays))
         return arrays, metrics
 
     def _issue(
         self, server_round: int, arrays: ArrayRecord, messages: list[Message]
-    ) -> dict[int, tuple[str, Weights]]:
-        """Returns, for each node, the name of the record that holds its model, and that model."""
-        sent: dict[int, tuple[str, Weights]] = {}
+    ) -> dict[int, dict[str, Weights]]:
+        """Returns, for each node, the unmarked weights of its marked records, the model first."""
+        sent: dict[int, dict[str, Weights]] = {}
         if self._is_delegated:
             return sent
-        unmarked = {id(arrays): _weights_in(arrays)}
-        # Kept to the end, so that no record's id passes to another.
-        contents = [message.content for message in messages]
-        for message, content in zip(messages, contents):
-            records, node = content.array_records, message.metadata.dst_node_id
-            if not records:
+        copies = self._copies
+        copies.begin_messages()
+        for message in messages:
+            content, node = message.content, message.metadata.dst_node_id
+            if (model_key := key_of_model(content, arrays)) is None:
                 continue
-            key = next((key for key in records if records[key] is arrays), next(iter(records)))
-            if id(records[key]) not in unmarked:
-                unmarked[id(records[key])] = _weights_in(records[key])
-            weights = unmarked[id(records[key])]
-            copy = self.fingerprints.issue(weights, self._names.of(node), server_round)
+            records, name = content.array_records, self._names.of(node)
+            others = copies.beside_model(content, model_key)
+            own = {k: copies.copy_beside_model(content, k, name, server_round) for k in others}
+            own[model_key] = copies.copy_of(records[model_key], name, server_round)
             # The strategy gives every node one and the same content.
-            message.content = RecordDict({**content, key: _replaced(records[key], copy)})
-            sent[node] = key, weights
+            message.content = RecordDict({**content, **own})
+            sent[node] = {key: copies.weights_of(records[key]) for key in (model_key, *others)}
         return sent
 
     def _restore(self, reply: Message) -> bool:
         """False if the reply must be left out, because its offset cannot be taken off."""
         node, records = reply.metadata.src_node_id, reply.content.array_records
+        name, restored = self._names.of(node), {}
+        keys = [key for key in records if key not in self._copies.unmarked]
         try:
-            if not records:
-                return True
-            if node not in self._sent:
+            if records and node not in self._sent:
                 raise FedsealError("It was sent no model in this round.")
-            key, sent = self._sent[node]
-            if key not in records:
-                key = next((k for k in records if sent.keys() & records[k].keys()), min(records))
-            upload = self.fingerprints.restore(
-                _weights_in(records[key]), self._names.of(node), sent
-            )
+            for key, record in records.items():
+                upload = float_weights(record)
+                if sent := _source_of(key, upload, self._sent[node], keys):
+                    restored[key] = replaced(record, self.fingerprints.restore(upload, name, sent))
         except FedsealError as error:
-            log.warning("The upload of node %s is left out. %s", self._names.of(node), error)
+            self._last_refusal = f"The upload of node {name} is left out. {error}"
+            log.warning("%s", self._last_refusal)
             return False
-        reply.content = RecordDict({**reply.content, key: _replaced(records[key], upload)})
+        self._has_restored = True
+        reply.content = RecordDict({**reply.content, **restored})
         return True
 
 
-def _weights_in(record: ArrayRecord) -> Weights:
-    return float_tensors({name: array.numpy for name, array in record.items()})
+def _source_of(
+    key: str, upload: Weights, sent: dict[str, Weights], keys: list[str]
+) -> Weights | None:
+    """The weights from whose copy a reply's record was trained, if it holds weights at all.
 
-
-def _replaced(record: ArrayRecord, weights: Weights) -> ArrayRecord:
-    """In the record's own order, since some strategies match arrays by position."""
-    return ArrayRecord(
-        {n: Array(weights[n].numpy()) if n in weights else array for n, array in record.items()}
-    )
+    `keys` are those of the reply's records that the user has not declared to be unmarked.
+    """
+    model_key = next(iter(sent))
+    if key == model_key or (keys == [key] and key not in sent):
+        return sent[model_key]
+    if key not in keys:
+        return None
+    if key in sent:
+        return sent[key]
+    return next((weights for weights in sent.values() if resembles(upload, weights)), None)

@@ -14,7 +14,8 @@ from flwr.server.strategy import Strategy
 
 from fedseal.errors import FedsealError
 from fedseal.fingerprints.issuing import Fingerprinter
-from fedseal.flower.fingerprints_arrays import NodeNames, float_tensors
+from fedseal.flower.copies import float_tensors
+from fedseal.flower.names import NodeNames
 from fedseal.models.weights import Weights
 
 log = logging.getLogger("fedseal")
@@ -39,8 +40,9 @@ class LegacyFingerprintStrategy(Strategy):
         tensor_names: Iterable[str] = (),
         **options: Any,
     ) -> None:
-        self.inner, self.fingerprints = strategy, Fingerprinter(folder, strength, **options)
         self._names = NodeNames(names)
+        self._names.require_node_ids()
+        self.inner, self.fingerprints = strategy, Fingerprinter(folder, strength, **options)
         self._tensor_names = list(tensor_names)
         self._sent: dict[str, Weights] = {}
 

@@ -27,14 +27,33 @@ def folder_of(message: Message, context: Context) -> Path:
     return home / "fedseal" / federation / f"node-{place}"
 
 
-def hello(message: Message, context: Context) -> Message:
-    file = folder_of(message, context) / "identity.json"
+def node_identity(folder: str | os.PathLike[str]) -> str:
+    """The public key with which a node proves who it is. It is made if the node has none yet.
+
+    Args:
+        folder: The node's `fedseal-dir`.
+
+    Returns:
+        64 hexadecimal digits, which are no secret. The operator uses them as a key of `names`.
+
+    Raises:
+        FedsealError: The folder cannot be written, or its identity.json is damaged.
+    """
+    return public_key(_secret_in(Path(folder).expanduser())).hex()
+
+
+def _secret_in(folder: Path) -> bytes:
+    file = folder / "identity.json"
     if not file.exists():
         write_document(file, {"version": 1, "secret": os.urandom(SECRET_BYTES).hex()}, secret=True)
         logging.getLogger("flwr").warning(
             "This node keeps its keys in %s. Back it up.", file.parent
         )
-    secret = bytes.fromhex(read_json(file, "identity")["secret"])
+    return bytes.fromhex(read_json(file, "identity")["secret"])
+
+
+def hello(message: Message, context: Context) -> Message:
+    secret = _secret_in(folder_of(message, context))
     signature = signing_key(secret).sign(greeting(values_in(message)["nonce"], context.node_id))
     config = context.node_config
     wish = {"client": config["partition-id"]} if "partition-id" in config else {}

@@ -12,8 +12,9 @@ from flwr.serverapp import Grid
 from fedseal.errors import FedsealError
 from fedseal.evidence.registry import is_signed
 from fedseal.flower.messages import HELLO, content, greeting, values_in
+from fedseal.flower.names import NodeNames
+from fedseal.flower.places import Places
 from fedseal.parties.server import Server
-from fedseal.storage import read_json, write_json
 
 log = logging.getLogger("fedseal")
 PAUSE = 1.0
@@ -22,17 +23,16 @@ _FAILURES_TO_GIVE_UP = 3
 
 
 class Roster:
-    """Greets nodes, gives each a client's number, and keeps the numbers in members.json.
+    """Greets nodes, checks who they are, and knows on which node each client is.
 
-    Where the server makes the keys, a node without our handlers is known by its id alone. The
-    numbers in `reopened` may be taken by a node that has lost its identity.
+    Where the server makes the keys, a node without our handlers is known by its id alone.
     """
 
-    def __init__(self, server: Server, patience: float, reopened: Collection[int] = ()) -> None:
-        self._server, self._file, self._patience = server, server.folder / "members.json", patience
-        stored = read_json(self._file, "list of members") if self._file.exists() else {}
-        self._members: dict[str, int] = stored.get("members", {})
-        self._reopened = set(reopened)
+    def __init__(
+        self, server: Server, patience: float, reopened: Collection[int], names: NodeNames
+    ) -> None:
+        self._server, self._patience = server, patience
+        self._places = Places(server, reopened, names)
         self._greeted: set[int] = set()
         self._nodes: dict[int, int] = {}
         self._next_greeting: dict[int, float] = {}
@@ -41,7 +41,8 @@ class Roster:
 
     def identified(self) -> list[int]:
         """The clients who proved a key of their own, and have not left."""
-        own = (client for name, client in self._members.items() if not name.startswith("node"))
+        members = self._places.members
+        own = (client for name, client in members.items() if not name.startswith("node"))
         return [client for client in own if not self._server.has_left(client)]
 
     def online(self, grid: Grid, insist: bool = False) -> dict[int, int]:
@@ -116,7 +117,7 @@ class Roster:
                 met.append((node, identity, values_in(replies[node]).get("client")))
         for node, identity, wish in sorted(met, key=lambda one: one[2] is None):
             self._admit(node, identity, wish)
-        write_json(self._file, {"members": self._members})
+        self._places.save()
 
     def _identity_in(self, reply: Message, signed: bytes) -> str | None:
         said, node = values_in(reply), reply.metadata.src_node_id
@@ -137,22 +138,16 @@ class Roster:
     def _admit(self, node: int, identity: str, wish: object) -> None:
         self._greeted.add(node)
         self._failures.pop(node, None)
-        if identity not in self._members:
-            unused = set(range(self._server.clients)) - set(self._members.values())
-            free = [*sorted(unused), *sorted(self._reopened)]
-            if not free:
-                log.warning(
-                    "Node %d is none of the %d clients, and is left out. To admit it, resume with "
-                    "more clients; if it has lost its folder, with replace=[ITS NUMBER].",
-                    node,
-                    self._server.clients,
-                )
-                return
-            client = wish if isinstance(wish, int) and wish in free else free[0]
-            self._members = {name: c for name, c in self._members.items() if c != client}
-            self._members[identity] = client
-        self._reopened.discard(self._members[identity])
-        self._nodes[self._members[identity]] = node
+        if (client := self._places.take(node, identity, wish)) is not None:
+            self._nodes[client] = node
+            return
+        self._last_failure = (
+            f"Node {node} ({identity}) is none of the {self._server.clients} clients, and is left "
+            "out. A place with a name needs the node in names=. To add a place, resume with more "
+            "clients. If the node has lost its folder, resume with replace=[ITS NUMBER], and "
+            "give it that number as its partition-id."
+        )
+        log.warning("%s", self._last_failure)
 
 
 def ask(

@@ -1,17 +1,22 @@
 """The strategies that users name, one for each of the two papers."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
 from fedseal.errors import FedsealError
+from fedseal.evidence.entries import checked_name
+from fedseal.flower.names import NodeNames
 from fedseal.flower.strategy import SchemeStrategy
+from fedseal.loops.checks import require_clients
 from fedseal.loops.robwe_server import RobWEServer
 from fedseal.loops.sanitizer import Sanitizer
 from fedseal.models.calls import Inputs
+from fedseal.parties.checkpoint import REGISTRY_FILE
 
 
 class RobWEStrategy(SchemeStrategy):
@@ -20,8 +25,9 @@ class RobWEStrategy(SchemeStrategy):
     Your own `strategy` samples, averages and evaluates. Without one, a seeded `fraction` of the
     clients trains in each round. It waits up to `patience` seconds for a node that it needs.
     Training begins once `founders` clients have joined, and the rest join as they come. The
-    clients in `remove` have left, and those in `replace` may register a new key. Further keywords
-    are those of `RobWEServer`, which it keeps as `server`.
+    clients in `remove` have left, and those in `replace` may register a new key. `names` is a
+    dict by node id, by `node_identity` or by "server". Further keywords are those of
+    `RobWEServer`, which it keeps as `server`.
     """
 
     def __init__(
@@ -38,8 +44,10 @@ class RobWEStrategy(SchemeStrategy):
         founders: int | None = None,
         remove: Collection[int] = (),
         replace: Collection[int] = (),
+        names: Mapping[Any, str] | None = None,
         **settings: Any,
     ) -> None:
+        nodes, settings["names"] = _split_names(names, clients)
         if strategy is not None:
             aggregation = {"weighting": "samples", **(settings.get("aggregation") or {})}
             if fraction != 1 or len(aggregation) > 1:
@@ -58,6 +66,7 @@ class RobWEStrategy(SchemeStrategy):
             founders=founders,
             remove=remove,
             replace=replace,
+            names=nodes,
         )
 
 
@@ -67,8 +76,8 @@ class SanitizerStrategy(SchemeStrategy):
     Clients may be stock ones. Those with `add_key_delivery` are sent their keys; the others' stay
     in `folder`, where members.json says whose each is. It waits up to `patience` seconds for
     nodes. The clients in `remove` have left, and a new node may take the place of one in
-    `replace`. After a restart it trains `num_rounds` more. Further keywords are those of
-    `Sanitizer`.
+    `replace`. After a restart it trains `num_rounds` more. `names` is a dict by node id, by
+    `node_identity` or by "server". Further keywords are those of `Sanitizer`.
     """
 
     def __init__(
@@ -82,10 +91,30 @@ class SanitizerStrategy(SchemeStrategy):
         patience: float = 600,
         remove: Collection[int] = (),
         replace: Collection[int] = (),
+        names: Mapping[Any, str] | None = None,
         **settings: Any,
     ) -> None:
+        nodes, settings["names"] = _split_names(names, clients)
+        if not Path(folder, REGISTRY_FILE).exists():
+            # The registry is founded before any node is met, so each name reserves a number.
+            settings["names"] |= dict(zip(range(clients), nodes.distinct))
         server = Sanitizer(model, defence, clients=clients, folder=folder, **settings)._server
-        super().__init__(server, strategy, patience=patience, remove=remove, replace=replace)
+        super().__init__(
+            server, strategy, patience=patience, remove=remove, replace=replace, names=nodes
+        )
 
     def _rounds_left(self, num_rounds: int) -> int:
         return num_rounds
+
+
+def _split_names(names: Mapping[Any, str] | None, clients: int) -> tuple[NodeNames, dict[Any, str]]:
+    """The nodes' names, and the server's own."""
+    require_clients(clients)
+    own = {}
+    if isinstance(names, Mapping) and "server" in names:
+        names = dict(names)
+        own["server"] = names.pop("server")
+    nodes = NodeNames(names, clients)
+    for name in nodes.distinct:
+        checked_name(name)
+    return nodes, own

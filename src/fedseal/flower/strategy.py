@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -15,8 +15,10 @@ from fedseal.federation.records import Receipt, Upload
 from fedseal.federation.sampling import sample_clients
 from fedseal.fingerprints.issuing import Fingerprinter
 from fedseal.flower import messages
+from fedseal.flower.copies import RecordCopies, key_of_model
 from fedseal.flower.enrolment import Enrolment
 from fedseal.flower.messages import as_record, from_record, in_form_of, values_in, weights_in
+from fedseal.flower.names import NodeNames
 from fedseal.flower.replies import made_alike, metrics_in
 from fedseal.flower.roster import answered
 from fedseal.flower.wrapping import StrategyWrapper
@@ -45,6 +47,7 @@ class SchemeStrategy(StrategyWrapper):
         founders: int | None = None,
         remove: Collection[int] = (),
         replace: Collection[int] = (),
+        names: NodeNames | None = None,
     ) -> None:
         if not 0 < fraction <= 1:
             raise FedsealError(f"fraction must be above 0 and at most 1, not {fraction}.")
@@ -57,7 +60,10 @@ class SchemeStrategy(StrategyWrapper):
         for client in remove:
             server.remove(client)
         self._founders = founders or sum(not server.has_left(c) for c in range(server.clients))
-        self._enrolment = Enrolment(server, patience, replace)
+        self._names = names or NodeNames(clients=server.clients)
+        self._enrolment = Enrolment(server, patience, replace, self._names)
+        self.copies: RecordCopies | None = None
+        """`FingerprintStrategy` sets this, for what a wrapped strategy sends beside the model."""
         self._form = ArrayRecord()
         self._asked: dict[int, int] = {}
         self._aggregated: list[bool] = []
@@ -66,6 +72,10 @@ class SchemeStrategy(StrategyWrapper):
     def use_fingerprints(self, keeper: Fingerprinter) -> None:
         """`FingerprintStrategy` calls this, because a scheme must see uploads as they came."""
         self._server.use_fingerprints(keeper)
+
+    def name_nodes(self, names: Mapping[Any, str]) -> None:
+        """Add the names that `FingerprintStrategy` was given."""
+        self._names.add(names)
 
     def start(
         self,
@@ -138,7 +148,7 @@ class SchemeStrategy(StrategyWrapper):
             sampled = sample_clients(server.clients, self._fraction, self._seed, server.round)
             record = RecordDict({"arrays": arrays, "config": config})
             orders = [Message(record, present[c], "train") for c in sampled if c in present]
-        addressed = self._addressed(orders, present)
+        addressed = self._addressed(orders, present, arrays)
         self._asked = {client: present[client] for client in addressed}
         return list(addressed.values())
 
@@ -148,20 +158,34 @@ class SchemeStrategy(StrategyWrapper):
 
         return cast(Grid, _MembersGrid(grid, nodes, self._patience))
 
-    def _addressed(self, orders: Iterable[Message], present: dict[int, int]) -> dict[int, Message]:
+    def _addressed(
+        self, orders: Iterable[Message], present: dict[int, int], arrays: ArrayRecord
+    ) -> dict[int, Message]:
         """The orders for members, by client, each with a record of its own."""
         self._server.require_keeper()
+        if self.copies:
+            self.copies.begin_messages()
         clients = {node: client for client, node in present.items()}
         own = {clients[n]: o for o in orders if (n := o.metadata.dst_node_id) in clients}
         if not self._is_stock or self._server.sends_own_models:
             for client, order in own.items():
-                order.content = self._content_for(client, order.content)
+                order.content = self._content_for(client, order.content, arrays)
         return own
 
-    def _content_for(self, client: int, shared: RecordDict) -> RecordDict:
+    def _content_for(self, client: int, shared: RecordDict, arrays: ArrayRecord) -> RecordDict:
         server, content = self._server, RecordDict(dict(shared))
-        weights = server.broadcast(client).weights
-        content[next(iter(shared.array_records), "arrays")] = self._as_sent(weights)
+        model_key, weights = (
+            key_of_model(shared, arrays) or "arrays",
+            server.broadcast(client).weights,
+        )
+        content[model_key] = self._as_sent(weights)
+        if self.copies:
+            recipient, round = server.recipient(client), server.round + 1
+            for key in self.copies.beside_model(shared, model_key):
+                if shared[key] is shared[model_key]:
+                    content[key] = content[model_key]
+                else:
+                    content[key] = self.copies.copy_beside_model(shared, key, recipient, round)
         if not self._is_stock:
             name = next(iter(shared.config_records), "config")
             said: dict[str, Any] = {
@@ -220,7 +244,9 @@ class SchemeStrategy(StrategyWrapper):
         self._follow(arrays)
         members = self._members_of(grid)
         orders = list(super().configure_evaluate(server_round, arrays, config, members))
-        return self._addressed(orders, self._enrolment.present(grid)).values() if orders else []
+        if not orders:
+            return []
+        return self._addressed(orders, self._enrolment.present(grid), arrays).values()
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]

@@ -64,7 +64,15 @@ class Registrar:
 
     def recipient(self, client: int) -> str:
         """The name under which a client's fingerprinted copies are on record."""
-        return (self.members and self.members.name_of(client)) or f"client-{client}"
+        return self.name_of(client) or f"client-{client}"
+
+    def name_of(self, client: int) -> str | None:
+        return self.members.name_of(client) if self.members else None
+
+    def name_client(self, client: int, name: str) -> None:
+        """The name goes on the client's copies, and into the registry if it has yet to join."""
+        assert self.members
+        self.members.expect(client, name, replaces_key=False)
 
     def add_client(self, name: str | None = None) -> int:
         """Make a place for one more client, and return its number."""

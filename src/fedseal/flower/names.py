@@ -1,0 +1,60 @@
+"""Names for nodes. Each is bound to something that no other node can claim."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fedseal.errors import FedsealError
+from fedseal.fingerprints.issuing import recipient_name
+
+_PUBLIC_KEY, _NODE_ID = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9]{1,20}")
+
+
+class NodeNames:
+    """Names by node id, which the SuperLink assigns, or by the public key that a node proves.
+
+    Numbers below `clients` are refused, because they are meant as clients' numbers. Nodes get
+    those in the order of their ids, or by asking for them.
+    """
+
+    def __init__(self, names: Mapping[Any, str] | None = None, clients: int = 1) -> None:
+        self._names: dict[str, str] = {}
+        self._clients = clients
+        self.add({} if names is None else names)
+
+    def add(self, names: Mapping[Any, str]) -> None:
+        if not isinstance(names, Mapping) or not all(map(self._is_identity, names)):
+            raise FedsealError(
+                "On Flower, a place in a list or a client's number does not say which node is "
+                "meant, and a leak could be traced to the wrong name. Give names={NODE_ID: NAME}. "
+                "Under a scheme, a key may also be a node's fedseal.flower.node_identity()."
+            )
+        for identity, given in names.items():
+            name = recipient_name(given)
+            if (earlier := self._names.setdefault(str(identity), name)) != name:
+                raise FedsealError(f"One node is named both {earlier} and {name}. Keep one.")
+
+    def _is_identity(self, given: object) -> bool:
+        if _NODE_ID.fullmatch(str(given)):
+            return int(str(given)) >= self._clients
+        return bool(_PUBLIC_KEY.fullmatch(str(given)))
+
+    @property
+    def distinct(self) -> list[str]:
+        """The names in the order given, each once."""
+        return list(dict.fromkeys(self._names.values()))
+
+    def require_node_ids(self) -> None:
+        if any(map(_PUBLIC_KEY.fullmatch, self._names)):
+            raise FedsealError(
+                "Without RobWE or Sanitizer, nodes are not asked for their node_identity(). "
+                "Give names={NODE_ID: NAME}."
+            )
+
+    def of(self, node: int | str) -> str:
+        """The name given for a node's id, or else that id."""
+        return self._names.get(str(node), str(node))
+
+    def proven_by(self, node: int, identity: str) -> set[str]:
+        """The names given for a node's id and for the key that it has proved."""
+        return {self._names[own] for own in (str(node), identity) if own in self._names}
