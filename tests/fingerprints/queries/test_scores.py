@@ -208,6 +208,7 @@ def test_a_stopped_trace_goes_on_and_can_be_checked_offline(issued, tmp_path):
         (lambda inputs: torch.full((len(inputs), 10), torch.nan), "NaN"),
         (lambda inputs: torch.full((len(inputs), 10), 0.1), "same scores"),
         (lambda inputs: torch.zeros(len(inputs), 10), "same scores"),
+        (lambda inputs: torch.ones(len(inputs), dtype=torch.long), "one label"),
         (lambda inputs: torch.arange(len(inputs)), "not class numbers"),
         (lambda inputs: torch.rand(len(inputs), 10 + (len(inputs) < 32)), "changed their form"),
     ],

@@ -258,7 +258,7 @@ def test_a_stopped_conversation_goes_on_and_can_be_checked_offline(language, tmp
             language.trace(url, **given)
         del state["limit"]
         live = language.trace(url, **given)
-    assert state["asked"] == 12 and live.recipients == ()
+    assert state["asked"] == 12 + 4 and live.recipients == ()
     path = live.notes[-1].partition("saved in ")[2].removesuffix(".")
     assert language.trace(path).scores == pytest.approx(live.scores)
 

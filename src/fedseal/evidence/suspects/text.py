@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,12 +28,12 @@ class Completion:
     logprobs: tuple[tuple[str, Alternatives], ...] = ()
     """Each token that was written, with the log-probabilities given at its place."""
 
-    def to_line(self) -> str:
+    def to_fields(self) -> dict[str, Any]:
         content = [
             {"token": token, "top_logprobs": alternatives} for token, alternatives in self.logprobs
         ]
         fields = vars(self) | {"logprobs": content or None}
-        return json.dumps({k: v for k, v in fields.items() if v is not None}) + "\n"
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 Writer = Callable[[str], Completion]
@@ -96,20 +96,28 @@ def _logprobs(given: Any) -> tuple[tuple[str, Alternatives], ...]:
     return tuple(found)
 
 
-def read_completions(path: Path) -> list[Completion]:
+def read_lines(
+    path: Path, may_be_cut_short: bool = False
+) -> Iterator[tuple[str, dict[str, Any], Completion]]:
+    """Each line's place, fields and completion. A killed writer may have left half a last line."""
     try:
         lines = read_bytes(path, "file of text", MAX_FILE_BYTES).decode("utf-8-sig").split("\n")
     except UnicodeDecodeError:
         raise CannotCheck(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    completions = []
     for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        place = f"Line {number} of {path}"
         try:
-            completions += [completion_of(json.loads(line))] if line.strip() else []
+            fields = json.loads(line)
+            completion = completion_of(fields)
         except (json.JSONDecodeError, RecursionError):
-            raise CannotCheck(f"Line {number} of {path} is not one whole JSON object.") from None
+            if may_be_cut_short and number == len(lines):
+                return
+            raise CannotCheck(f"{place} is not one whole JSON object.") from None
         except ValueError as error:
-            raise CannotCheck(_sentence(f"Line {number} of {path} {error}")) from None
-    return completions
+            raise CannotCheck(_sentence(f"{place} {error}")) from None
+        yield place, fields, completion
 
 
 def _sentence(text: str) -> str:

@@ -1,7 +1,9 @@
 """A language model behind an OpenAI-compatible API, as vLLM and `transformers serve` offer it."""
 
 import re
+from functools import cached_property
 from typing import Any
+from urllib.parse import urljoin
 
 from fedseal.errors import CannotCheck
 from fedseal.evidence.suspects.connection import Connection, Refused
@@ -32,11 +34,20 @@ class TextEndpoint:
         logprobs = chat_logprobs if self._chat else {"logprobs": _ALTERNATIVES}
         self._options: list[dict[str, Any]] = [greedy | logprobs, greedy, {}]
 
+    @cached_property
+    def model(self) -> str:
+        """The name under which the server offers the suspect."""
+        return self._model or self._only_model()
+
+    @property
+    def address(self) -> str:
+        """Where prompts go, however the URL was spelt, and without credentials."""
+        return urljoin(self._connection.name, self._route)
+
     def __call__(self, prompt: str) -> Completion:
-        self._model = self._model or self._only_model()
         message = {"role": "user", "content": prompt}
         body: dict[str, Any] = {"messages": [message]} if self._chat else {"prompt": prompt}
-        body |= {"model": self._model, "max_tokens": TOKENS_PER_REPLY}
+        body |= {"model": self.model, "max_tokens": TOKENS_PER_REPLY}
         reply = self._reply(body)
         try:
             choice = reply["choices"][0]

@@ -1,10 +1,10 @@
 """From what the user gave to the inquiry that fits it."""
 
-import logging
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,27 +16,28 @@ from fedseal.evidence.suspects.answers import first_input
 from fedseal.evidence.suspects.building import Model
 from fedseal.evidence.suspects.connection import Connection
 from fedseal.evidence.suspects.functions import imported
-from fedseal.evidence.suspects.text import TextFunction, Writer, read_completions
+from fedseal.evidence.suspects.text import TextFunction, Writer
 from fedseal.evidence.suspects.text_endpoint import TextEndpoint, is_text_url
+from fedseal.fingerprints.queries.answer_kinds import (
+    SCORES,
+    TEXTS,
+    ScoreRow,
+    ask_for_scores,
+    input_shapes,
+)
 from fedseal.fingerprints.queries.architecture import Architecture, classes_in
 from fedseal.fingerprints.queries.evidence import Candidate
 from fedseal.fingerprints.queries.example_files import read_examples
 from fedseal.fingerprints.queries.inputs import as_batch, rows_of, token_examples
 from fedseal.fingerprints.queries.inquiry import Inquiry, Progress
+from fedseal.fingerprints.queries.origin import Origin
 from fedseal.fingerprints.queries.saving import Places
 from fedseal.fingerprints.queries.score_inquiry import ScoreInquiry
 from fedseal.fingerprints.queries.surrogate import Surrogate
-from fedseal.fingerprints.queries.text_inquiry import (
-    DEFAULT_PROMPTS,
-    Conversation,
-    PromptInquiry,
-    TextInquiry,
-)
-from fedseal.fingerprints.queries.tokens import random_prompts
-from fedseal.fingerprints.queries.transcript import Transcript, is_transcript
+from fedseal.fingerprints.queries.text_inquiry import PromptInquiry, TextInquiry
+from fedseal.fingerprints.queries.transcript import Respondent, Transcript, open_transcript
 from fedseal.models.calls import Inputs, tensors_in
 
-log = logging.getLogger("fedseal")
 MAX_QUERIES = 1_000_000
 
 
@@ -62,7 +63,9 @@ class QueryOptions:
 def is_only_answers(suspect: Source) -> bool:
     """Whether this is a source that `open_suspect` does not read: text, or saved answers."""
     name = _name_of(suspect)
-    return bool(name) and (_is_text_file(name) or is_text_url(name) or is_transcript(Path(name)))
+    return bool(name) and (
+        _is_text_file(name) or is_text_url(name) or SCORES.are_saved_in(Path(name))
+    )
 
 
 def open_inquiry(
@@ -75,21 +78,19 @@ def open_inquiry(
         given if isinstance(given, list | tuple) and given and isinstance(given[0], str) else None
     )
     examples = None if given is None or prompts else as_batch(given)
-    saved = Transcript(None, Path(name)) if name and is_transcript(Path(name)) else None
-    examples = saved.rows(slice(1))[0] if saved is not None else examples
+    saved = Transcript(SCORES, Path(name)) if name and SCORES.are_saved_in(Path(name)) else None
+    examples = saved.exchanges[0].inputs if saved is not None else examples
     weights, shape = candidate.weights(), _shape_of(examples)
     architecture = Architecture(options.model, options.base, weights, shape)
     surrogate = Surrogate(architecture.module, weights, candidate.marking)
-    places = Places(Path(options.answers) if options.answers else None, keeper)
     if _is_text_file(name):
-        return TextInquiry(
-            read_completions(Path(name))[:cap], architecture, surrogate
-        ), architecture
+        text = Transcript(TEXTS, Path(name))
+        return TextInquiry(text, cap, architecture, surrogate), architecture
     is_function = not (isinstance(suspect, nn.Module | Suspect) or os.path.lexists(name)) and (
         callable(suspect) or (name and not re.match("https?://", name, re.IGNORECASE))
     )
     if is_text_url(name) or (is_function and architecture.writes_text and examples is None):
-        inquiry = _prompt_inquiry(suspect, prompts, architecture, surrogate, options, places)
+        inquiry = _prompt_inquiry(suspect, prompts, architecture, surrogate, options, keeper)
         return inquiry, architecture
     if examples is None:
         if not architecture.reads_text:
@@ -98,75 +99,73 @@ def open_inquiry(
             )
         examples = token_examples(architecture.tokenizer())
     surrogate.run(rows_of(examples, slice(1)))  # if this fails, no query has been paid for
-    transcript = _transcript(suspect, examples, options, places) if saved is None else saved
-    return ScoreInquiry(
-        transcript, examples, architecture.variants(surrogate)[0], cap
-    ), architecture
+    transcript = _score_transcript(suspect, examples, options, keeper) if saved is None else saved
+    surrogate = architecture.variants(surrogate)[0]
+    return ScoreInquiry(transcript, examples, surrogate, cap), architecture
 
 
-def _transcript(
-    source: Source, examples: Inputs, options: QueryOptions, places: Places
-) -> Transcript:
+def _score_transcript(
+    source: Source, examples: Inputs, options: QueryOptions, keeper: Path | None
+) -> Transcript[ScoreRow]:
     suspect = open_suspect(source, options.timeout, options.base)
     ask = suspect.answers
     if not suspect.can_be_queried:
         classes = classes_in(suspect.require_weights())
         ask = suspect.runnable(options.model, _shape_of(examples), classes)[0].answers
     if suspect.weights is not None:  # asking a file again costs nothing
-        places = Places(places.chosen)
+        keeper = None
+    origin = Origin.of(suspect.name)
+    if options.answers and suspect.sha256:  # a file may be moved, or replaced under its name
+        origin = replace(origin, sha256=suspect.sha256)
+    respondent = Respondent(
+        origin,
+        partial(ask_for_scores, ask),
+        lambda saved: input_shapes(saved.inputs) == input_shapes(examples),
+    )
     # A function has no name, and different copies often give discrete inputs the same labels.
-    is_known = _name_of(source) or any(t.is_floating_point() for t in tensors_in(examples))
-    if stopped := places.stopped(suspect.name, "") if is_known else places.chosen:
-        transcript = Transcript(ask, stopped, options.progress)
-        if transcript.is_of_this_suspect(examples, options.queries):
-            if len(transcript):
-                log.info("Going on from the %d answers saved in %s.", len(transcript), stopped)
-            return transcript
-        if places.chosen:
-            raise CannotCheck(
-                f"The suspect no longer answers as it did in {stopped}. Give a new path as "
-                "--answers, or trace the saved answers themselves."
-            )
-        return Transcript(ask, places.new(suspect.name, ""), options.progress, transcript.repeated)
-    return Transcript(ask, places.new(suspect.name, ""), options.progress)
+    is_named = bool(_name_of(source)) or any(t.is_floating_point() for t in tensors_in(examples))
+    places = Places(_chosen_path(options), keeper, suspect.name, is_named)
+    return open_transcript(SCORES, respondent, places, options.queries, options.progress)
 
 
 def _prompt_inquiry(
     suspect: Any,
-    given: Any,
+    prompts: Sequence[str] | None,
     architecture: Architecture,
     surrogate: Surrogate,
     options: QueryOptions,
-    places: Places,
+    keeper: Path | None,
 ) -> Inquiry:
     if not architecture.writes_text:
         raise CannotCheck(
             "The URL names no model, so it is taken for a language model's API, and --model is not "
             "a language model. Write an Open Inference URL as .../v2/models/NAME."
         )
-    if places.chosen and not _is_text_file(str(places.chosen)):
-        raise CannotCheck(f"Text is saved as JSON lines, so end {places.chosen} in .jsonl.")
-    tokenizer, name = architecture.tokenizer(), _name_of(suspect)
-    writer: Writer
+    name, seed, cap = (
+        _name_of(suspect),
+        surrogate.marking.id,
+        options.queries and int(options.queries),
+    )
+    is_chat = bool(architecture.tokenizer().chat_template)
+    write: Writer
     if is_text_url(name):
         connection = Connection(name, options.timeout)
-        writer = TextEndpoint(connection, bool(tokenizer.chat_template), options.served_model)
+        write = endpoint = TextEndpoint(connection, is_chat, options.served_model)
+        origin = Origin.of(endpoint.address, {"model": endpoint.model}, seed)
         name = f"{connection.name} {options.served_model}"
-        stopped = places.stopped(name, ".jsonl")
-    else:  # sampled text cannot show that it is the same function as before
-        writer, stopped = TextFunction(imported(name) if name else suspect), places.chosen
-    saved = read_completions(stopped) if stopped and stopped.exists() else []
-    if saved:
-        log.info("Going on from the %d replies saved in %s.", len(saved), stopped)
-    prompts: Iterator[str] = (
-        iter(given) if given else random_prompts(tokenizer, surrogate.marking.id)
+    else:
+        write = TextFunction(imported(name) if name else suspect)
+        origin = Origin.of(name or "the function", seed=seed)
+    respondent = Respondent(
+        origin, lambda sent: list(map(write, sent)), lambda saved: isinstance(saved.prompt, str)
     )
-    path = stopped or places.new(name, ".jsonl")
-    cap = min(options.queries or DEFAULT_PROMPTS, len(given) if given else MAX_QUERIES)
-    conversation = Conversation(writer, prompts, saved, path, options.progress)
-    inquiry = PromptInquiry(conversation, int(cap), architecture, surrogate)
-    inquiry.answers_supplied_by_user = bool(given)
-    return inquiry
+    places = Places(_chosen_path(options), keeper, name, is_named=bool(name))
+    transcript = open_transcript(TEXTS, respondent, places, cap, options.progress)
+    return PromptInquiry(transcript, prompts, cap, architecture, surrogate)
+
+
+def _chosen_path(options: QueryOptions) -> Path | None:
+    return Path(options.answers) if options.answers else None
 
 
 def _name_of(suspect: Source) -> str:

@@ -2,45 +2,55 @@
 
 import hashlib
 import itertools
-import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedseal.storage import write_atomically
 
-log = logging.getLogger("fedseal")
-
 
 @dataclass(frozen=True)
 class Places:
-    """Where answers may go: the path that the user chose, or a new one in the keeper's folder."""
+    """Where answers may go: the path that the user chose, or a numbered one for this suspect."""
 
-    chosen: Path | None = None
-    keeper: Path | None = None
+    chosen: Path | None
+    keeper: Path | None
+    """Without it and a chosen path, nothing is saved."""
+    suspect: str
+    is_named: bool = True
+    """Whether `suspect` tells this one from others well enough to look for its stopped trace."""
 
-    def stopped(self, suspect: str, suffix: str) -> Path | None:
-        """The answers to go on from."""
-        if self.chosen:
+    def stopped(self, suffix: str) -> Path | None:
+        """The answers to go on from, if they prove to be this suspect's."""
+        if self.chosen or not self.is_named:
             return self.chosen
-        saved = itertools.takewhile(Path.exists, self._paths(suspect, suffix))
-        return next((path for path in reversed(list(saved)) if _flag(path).exists()), None)
+        saved = itertools.takewhile(Path.exists, self._paths(suffix))
+        return next(filter(is_unfinished, reversed(list(saved))), None)
 
-    def new(self, suspect: str, suffix: str) -> Path | None:
-        if self.keeper and not os.access(self.keeper, os.W_OK):
-            log.warning("%s is read-only, so no answer is saved. Give --answers.", self.keeper)
-            return None
-        return next((path for path in self._paths(suspect, suffix) if not path.exists()), None)
+    def new(self, suffix: str) -> Path | None:
+        return next((path for path in self._paths(suffix) if not path.exists()), None)
 
-    def _paths(self, suspect: str, suffix: str) -> "itertools.chain[Path]":
-        if self.keeper is None:
-            return itertools.chain()
-        stem = self.keeper / "answers" / hashlib.sha256(suspect.encode()).hexdigest()[:8]
-        return itertools.chain(Path(f"{stem}-{number}{suffix}") for number in itertools.count(1))
+    def _paths(self, suffix: str) -> Iterator[Path]:
+        if self.keeper:
+            stem = _folder_for(self.keeper) / hashlib.sha256(self.suspect.encode()).hexdigest()[:8]
+            yield from (Path(f"{stem}-{number}{suffix}") for number in itertools.count(1))
+
+
+def _folder_for(keeper: Path) -> Path:
+    """Answers are paid for, so they are saved even if the keeper is read-only."""
+    if os.access(keeper, os.W_OK):
+        return keeper / "answers"
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(state) / "fedseal" / "answers"
+
+
+def is_unfinished(answers: Path) -> bool:
+    return _flag(answers).exists()
 
 
 def mark_unfinished(answers: Path) -> None:
-    if not _flag(answers).exists():
+    if not is_unfinished(answers):
         write_atomically(_flag(answers), "")
 
 
@@ -49,4 +59,5 @@ def mark_finished(answers: Path) -> None:
 
 
 def _flag(answers: Path) -> Path:
+    answers = answers.resolve()  # "." has no name
     return answers.with_name(f"{answers.name}.unfinished")

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.errors import CannotCheck
-from fedseal.fingerprints.queries.answer_forms import column_means, form_of
+from fedseal.fingerprints.queries.answer_forms import Answers, column_means, form_of
+from fedseal.fingerprints.queries.answer_kinds import ScoreRow, single_inputs, stacked
 from fedseal.fingerprints.queries.inputs import (
     count_of,
     random_inputs,
@@ -44,7 +45,11 @@ class ScoreInquiry(Inquiry):
     """Sends random inputs, and refits unmarked models to the answers."""
 
     def __init__(
-        self, transcript: Transcript, examples: Inputs, surrogate: Surrogate, cap: int | None
+        self,
+        transcript: Transcript[ScoreRow],
+        examples: Inputs,
+        surrogate: Surrogate,
+        cap: int | None,
     ) -> None:
         """`surrogate` is any of the unmarked models. It seeds the queries."""
         self._transcript, self._examples, self._seed = transcript, examples, surrogate.marking.id
@@ -52,7 +57,7 @@ class ScoreInquiry(Inquiry):
         self._fits: dict[Surrogate, tuple[Refit, int]] = {}
         self._count = min(_FIRST_QUERIES, transcript.limit(cap) or _FIRST_QUERIES)
         transcript.extend(self._count, self._random)
-        self._probe, self._first = transcript.rows(slice(self._count))
+        self._probe, self._first = self._rows(slice(self._count))
         self._form = form_of(self._first, _outputs(surrogate, self._probe))
         self.method = "labels" if self._form.link == "label" else "scores"
         default = _DEFAULT_IF_LARGE if self._is_large else _DEFAULT_QUERIES[self.method]
@@ -74,7 +79,7 @@ class ScoreInquiry(Inquiry):
 
     def gather(self, count: int, guide: Surrogate) -> None:
         while self._count < count:
-            make: Callable[[int], Inputs] = self._random
+            make: Callable[[int], list[Inputs]] = self._random
             end = count
             if self._needs_ties:
                 make, end = partial(self._tied, guide), self._block_end(self._count, count)
@@ -96,24 +101,30 @@ class ScoreInquiry(Inquiry):
         return imitation.direction()
 
     def finish(self) -> list[str]:
-        self._transcript.finish()
+        notes = self._transcript.finish()
         if self.method == "labels":
-            labels = self._form.labels(self._transcript.rows(slice(self._count))[1])
+            labels = self._form.labels(self._rows(slice(self._count))[1])
             if len(labels.unique()) == 1:
-                return ["The suspect gave one label to every query, so it showed almost nothing."]
-        return self._notes[:1]
+                raise CannotCheck(
+                    "The suspect gave one label to every query, which shows nothing. Check that "
+                    "--examples has the form and the range of its real inputs."
+                )
+        return notes + self._notes[:1]
 
-    def _random(self, count: int) -> Inputs:
-        return random_inputs(self._examples, count, self._generator())
+    def _rows(self, rows: slice) -> tuple[Inputs, Answers]:
+        return stacked(self._transcript.exchanges[rows])
 
-    def _tied(self, guide: Surrogate, count: int) -> Inputs:
+    def _random(self, count: int) -> list[Inputs]:
+        return single_inputs(random_inputs(self._examples, count, self._generator()))
+
+    def _tied(self, guide: Surrogate, count: int) -> list[Inputs]:
         weights = self._refitted(guide).weights() if self.method == "labels" else {}
 
         def scores(inputs: Inputs) -> Tensor:
             rows = self._form.ours(guide.run(inputs, weights))
             return F.pad(rows, (1, 0)) if rows.shape[1] == 1 else rows
 
-        return tied_inputs(self._examples, count, self._generator(), scores)
+        return single_inputs(tied_inputs(self._examples, count, self._generator(), scores))
 
     def _generator(self) -> torch.Generator:
         return generator(0, "queries", self._seed, len(self._transcript))
@@ -145,7 +156,7 @@ class ScoreInquiry(Inquiry):
         return LeastSquaresRefit(surrogate, self._probe)
 
     def _block(self, refit: Refit, rows: slice) -> Block:
-        form, (inputs, answers) = self._form, self._transcript.rows(rows)
+        form, (inputs, answers) = self._form, self._rows(rows)
         if self.method == "labels":
             scores = form.ours(_outputs(refit.surrogate.changed(refit.weights()), inputs))
             given = F.one_hot(form.labels(answers), scores.shape[1])
@@ -184,7 +195,7 @@ class ScoreInquiry(Inquiry):
                 "The scores are unlike the unmarked model's. The suspect has a new last layer, is "
                 "another model, or prepares its inputs in another way than the model given."
             )
-        inputs, answers = self._transcript.rows(slice(self._count))
+        inputs, answers = self._rows(slice(self._count))
         fitted = with_fitted_head(surrogate, inputs, *self._form.values(answers))
         ours = self._form.ours(_outputs(fitted, self._probe))
         if ours.shape != (theirs := self._form.values(self._first)[0]).shape:

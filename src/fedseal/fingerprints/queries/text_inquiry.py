@@ -1,19 +1,23 @@
 """Reading a language model's text, from a file or by sending it prompts."""
 
 import itertools
-import os
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.suspects.text import Completion, Writer
+from fedseal.evidence.suspects.text import Completion
 from fedseal.fingerprints.queries.architecture import Architecture
-from fedseal.fingerprints.queries.inquiry import Inquiry, Progress, doubling
+from fedseal.fingerprints.queries.inquiry import Inquiry, doubling
 from fedseal.fingerprints.queries.likelihood import LikelihoodGradient, surprisal
-from fedseal.fingerprints.queries.saving import mark_finished, mark_unfinished
 from fedseal.fingerprints.queries.surrogate import Surrogate
-from fedseal.fingerprints.queries.tokens import LONGEST_PASSAGE, Passage, passages_of
+from fedseal.fingerprints.queries.tokens import (
+    LONGEST_PASSAGE,
+    Passage,
+    passages_of,
+    random_prompts,
+)
+from fedseal.fingerprints.queries.transcript import Transcript
 from fedseal.models.weights import Weights
 
 DEFAULT_PROMPTS = 500
@@ -28,8 +32,14 @@ class TextInquiry(Inquiry):
     method, unit, answers_supplied_by_user = "text", "tokens", True
 
     def __init__(
-        self, completions: list[Completion], architecture: Architecture, surrogate: Surrogate
+        self,
+        transcript: Transcript[Completion],
+        count: int | None,
+        architecture: Architecture,
+        surrogate: Surrogate,
     ) -> None:
+        """The first `count` replies are read, or all of them."""
+        self._transcript, completions = transcript, transcript.exchanges[:count]
         self._tokenizer = architecture.tokenizer()
         config = getattr(architecture.module, "config", None)
         if not architecture.writes_text or getattr(config, "is_encoder_decoder", False):
@@ -68,7 +78,7 @@ class TextInquiry(Inquiry):
         return gradient.direction()
 
     def finish(self) -> list[str]:
-        return []
+        return self._transcript.finish()
 
     def _cut(self, completions: Iterable[Completion], chat: bool) -> list[Passage]:
         cut = (passages_of(c, self._tokenizer, chat, int(self._longest)) for c in completions)
@@ -92,65 +102,49 @@ class TextInquiry(Inquiry):
         return surprisal(surrogate, readings[1]) < surprisal(surrogate, readings[0])
 
 
-class Conversation:
-    """Prompts sent and replies received, appended to a `.jsonl` file as they come."""
-
-    def __init__(
-        self,
-        writer: Writer,
-        prompts: Iterator[str],
-        saved: list[Completion],
-        path: Path | None,
-        progress: Progress | None,
-    ) -> None:
-        self._writer, self.completions, self.path, self._progress = writer, saved, path, progress
-        self._prompts = itertools.islice(prompts, len(saved), None)
-
-    def extend(self, count: int) -> None:
-        for prompt in itertools.islice(self._prompts, max(count - len(self.completions), 0)):
-            self.completions.append(self._writer(prompt))
-            if self.path:
-                self._save(self.path, self.completions[-1])
-            if self._progress:
-                self._progress("Asking", len(self.completions), count)
-
-    def _save(self, path: Path, completion: Completion) -> None:
-        mark_unfinished(path)
-        try:
-            with path.open("a", encoding="utf-8") as file:
-                file.write(completion.to_line())
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise CannotCheck(f"Cannot write {path}: {error.strerror}.") from None
-
-
 class PromptInquiry(TextInquiry):
     """Text that is asked for. It is tested after 12 prompts, and whenever they have doubled."""
 
     unit = "prompts"
 
     def __init__(
-        self, conversation: Conversation, cap: int, architecture: Architecture, surrogate: Surrogate
+        self,
+        transcript: Transcript[Completion],
+        given: Sequence[str] | None,
+        cap: int | None,
+        architecture: Architecture,
+        surrogate: Surrogate,
     ) -> None:
-        self._conversation, self.saved_at = conversation, conversation.path
-        test_points = doubling(_FIRST_PROMPTS, cap)
-        conversation.extend(test_points[0])
-        super().__init__(conversation.completions[: test_points[0]], architecture, surrogate)
-        self.test_points = test_points
+        """Without `given` prompts, random ones are sent."""
+        asked = [str(completion.prompt) for completion in transcript.exchanges]
+        last = transcript.limit(cap) or DEFAULT_PROMPTS
+        self._prompts: Iterator[str]
+        if given:
+            unasked = list((Counter(given) - Counter(asked)).elements())
+            self._prompts, last = iter(unasked), min(last, len(asked) + len(unasked))
+        else:
+            seed = (
+                transcript.saved_origin and transcript.saved_origin.seed
+            ) or surrogate.marking.id
+            self._prompts = random_prompts(architecture.tokenizer(), seed)
+            # Going on from supplied prompts must not make them pass for random ones.
+            self.answers_supplied_by_user = asked != self._next_prompts(len(asked))
+        test_points = doubling(_FIRST_PROMPTS, last)
+        transcript.extend(test_points[0], self._next_prompts)
+        super().__init__(transcript, test_points[0], architecture, surrogate)
+        self.test_points, self.saved_at = test_points, transcript.path
 
     def gather(self, count: int, guide: Surrogate) -> None:
-        self._conversation.extend(count)
-        self._passages += self._new_passages(self._conversation.completions[:count])
+        self._transcript.extend(count, self._next_prompts)
+        self._passages += self._new_passages(self._transcript.exchanges[:count])
         self._used = len(self._passages)
 
     def finish(self) -> list[str]:
-        if self.saved_at:
-            mark_finished(self.saved_at)
-        if (
-            len({completion.text for completion in self._conversation.completions})
-            == 1
-            < self.test_points[-1]
-        ):
+        notes = self._transcript.finish()
+        replies = {completion.text for completion in self._transcript.exchanges}
+        if len(replies) == 1 and len(self._transcript) > 1:
             raise CannotCheck("The suspect gave the same reply to every prompt.")
-        return []
+        return notes
+
+    def _next_prompts(self, count: int) -> list[str]:
+        return list(itertools.islice(self._prompts, count))

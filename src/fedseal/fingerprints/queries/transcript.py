@@ -1,51 +1,74 @@
-"""Queries and their answers, saved as they come: a folder with a file for each batch."""
+"""One suspect's queries and answers, saved as they come, whether they are scores or text."""
 
-from collections.abc import Callable
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-
-import torch
+from typing import Any, Generic
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.suspects.answers import BATCH, Outputs
-from fedseal.fingerprints.queries.answer_forms import Answers, flat
-from fedseal.fingerprints.queries.inputs import count_of, joined, rows_of, slices
+from fedseal.fingerprints.queries.answer_kinds import AnswerKind, Exchange
+from fedseal.fingerprints.queries.inputs import slices
 from fedseal.fingerprints.queries.inquiry import Progress
-from fedseal.fingerprints.queries.saving import mark_finished, mark_unfinished
-from fedseal.models.calls import Inputs, tensors_in
-from fedseal.storage import pack, read_bytes, unpack, write_atomically
+from fedseal.fingerprints.queries.origin import Origin
+from fedseal.fingerprints.queries.saving import (
+    Places,
+    is_unfinished,
+    mark_finished,
+    mark_unfinished,
+)
 
-_FIRST_FILE = "batch-000000.safetensors"
-_SCORES_TO_REPEAT = 4
+log = logging.getLogger("fedseal")
+_FEWEST_REPEATS = 4
+_REPEATS_PER_ROOT = 5
+"""Coarse answers name a recipient only if about 2·√n of all n are not what another copy says.
+Among 5·√n repeats, about 10 would then differ."""
 
 
-def is_transcript(path: Path) -> bool:
-    return (path / _FIRST_FILE).exists()
+@dataclass(frozen=True)
+class Respondent(Generic[Exchange]):
+    """A suspect that can be asked now."""
+
+    origin: Origin
+    ask: Callable[[list[Any]], list[Exchange]]
+    accepts: Callable[[Exchange], bool] = lambda _: True
+    """Whether a saved query has the form of those that this trace sends."""
 
 
-class Transcript:
-    """What the suspect was asked, in order. Saved answers are used before any new query."""
+class Transcript(Generic[Exchange]):
+    """What one suspect was asked, in order. Saved answers are used before any new query."""
 
     def __init__(
         self,
-        ask: Callable[[Inputs], Outputs] | None,
-        path: Path | None = None,
+        kind: AnswerKind[Exchange],
+        path: Path | None,
+        respondent: Respondent[Exchange] | None = None,
         progress: Progress | None = None,
-        repeated: int = 0,
     ) -> None:
-        """Without `ask`, the saved answers are all there is. Without `path`, none is saved."""
-        self._ask, self.path, self._progress = ask, path, progress
-        self.is_live = ask is not None
-        self._batches: list[tuple[Inputs, Answers]] = []
-        self.repeated = repeated
+        """Without `respondent`, the saved answers are all there is. Without `path`, none is saved.
+
+        Give both only through `open_transcript`, which checks that they belong together.
+        """
+        self._kind, self.path, self._respondent, self._progress = kind, path, respondent, progress
+        self.is_live = respondent is not None
+        self.repeated = 0
         """Queries that this run has spent on recognising the suspect."""
-        while path and (file := self._file(path)).exists():
-            saved = unpack(read_bytes(file, "file of answers"), str(file))
-            self._batches.append((saved["inputs"], saved["answers"]))
-        if path and len(list(path.glob("batch-*.safetensors"))) > len(self._batches):
-            raise CannotCheck(f"The saved answers lack {self._file(path)}.")
+        is_saved = path and (path.exists() or not self.is_live)
+        batches = list(kind.read(path, is_unfinished(path))) if path and is_saved else []
+        self.exchanges = [exchange for _, batch in batches for exchange in batch]
+        self._batches = len(batches)
+        self._end = kind.end_of(path, self._batches) if path else 0
+        origins = [origin for origin, _ in batches if origin]
+        self.saved_origin = origins[0] if origins else None
+        if other := next((origin for origin in origins if origin != origins[0]), None):
+            raise CannotCheck(
+                f"{path} mixes the answers of two suspects, {origins[0]} and {other}. Trace each "
+                "one's answers apart."
+            )
 
     def __len__(self) -> int:
-        return sum(count_of(inputs) for inputs, _ in self._batches)
+        return len(self.exchanges)
 
     def limit(self, cap: int | None) -> int | None:
         """How many answers there can be, within a cap on all that this run sends."""
@@ -53,63 +76,97 @@ class Transcript:
             return min(cap or len(self), len(self))
         return cap and min(cap, len(self) + cap - self.repeated)
 
-    def rows(self, rows: slice) -> tuple[Inputs, Answers]:
-        inputs, answers, start = [], [], 0
-        for asked, answered in self._batches:
-            part = slice(max((rows.start or 0) - start, 0), max(rows.stop - start, 0))
-            if part.start < min(part.stop, count_of(asked)):
-                inputs.append(rows_of(asked, part))
-                answers.append(rows_of(answered, part))
-            start += count_of(asked)
-        return joined(inputs), joined(answers)
-
-    def extend(self, count: int, make: Callable[[int], Inputs]) -> None:
-        """Ask until there are `count` answers. `make` gives so many new inputs."""
+    def extend(self, count: int, make: Callable[[int], Sequence[Any]]) -> None:
+        """Asks until there are `count` answers. `make` gives so many new queries."""
         if (missing := count - len(self)) <= 0:
             return
-        inputs = make(missing)
-        for rows in slices(missing, BATCH):
-            asked = rows_of(inputs, rows)
-            answers = self._answers(asked)
-            if self._batches and _form(answers) != _form(self._batches[0][1]):
-                raise CannotCheck("The suspect's answers changed their form between batches.")
+        assert self._respondent is not None
+        if self.path:  # if nothing can be written there, no query has been paid for
+            mark_unfinished(self.path)
+        queries = list(make(missing))
+        for rows in slices(len(queries), self._kind.batch):
+            batch = self._respondent.ask(queries[rows])
+            if self.exchanges:
+                self._kind.check_alike(self.exchanges[0], batch[0])
             if self.path:
-                mark_unfinished(self.path)
-                content = pack({"inputs": asked, "answers": answers})
-                write_atomically(self._file(self.path), content)
-            self._batches.append((asked, answers))
+                self._save(self.path, self._respondent.origin, batch)
+            self.exchanges += batch
             if self._progress:
                 self._progress("Asking", len(self), count)
 
-    def is_of_this_suspect(self, examples: Inputs, cap: int | None) -> bool:
-        """Asks the latest queries again, so that two models' answers are never mixed."""
-        if not self._batches:
-            return True
-        inputs, saved = self.rows(slice(max(len(self) - BATCH, 0), len(self)))
-        if [t.shape[1:] for t in tensors_in(inputs)] != [t.shape[1:] for t in tensors_in(examples)]:
-            return False
-        are_coarse = all(
-            torch.allclose(rows, rows.round(decimals=4), 0, 1e-7) for rows in saved.values()
-        )
-        rows = slice(min(BATCH if are_coarse else _SCORES_TO_REPEAT, cap // 2 if cap else BATCH))
-        again, saved = self._answers(rows_of(inputs, rows)), rows_of(saved, rows)
-        self.repeated = count_of(again)
-        return _form(again) == _form(saved) and all(
-            torch.allclose(again[name], saved[name], 1e-3, 1e-5, equal_nan=True) for name in saved
-        )
-
-    def finish(self) -> None:
+    def finish(self) -> list[str]:
+        """Closes the record, and returns notes for the user."""
         if self.path and self.is_live:
             mark_finished(self.path)
+        if self.saved_origin and not self.is_live:
+            return [f"{self.path} says that its answers are from {self.saved_origin}."]
+        return []
 
-    def _answers(self, inputs: Inputs) -> Answers:
-        assert self._ask is not None
-        given = self._ask(rows_of(inputs, torch.arange(count_of(inputs))))  # it may change its copy
-        return {name: flat(torch.tensor(array)).double() for name, array in given.items()}
+    def obstacle_to_going_on(self, cap: int | None) -> str | None:
+        """Why the saved answers cannot count as the respondent's, if there is a reason.
 
-    def _file(self, folder: Path) -> Path:
-        return folder / f"batch-{len(self._batches):06}.safetensors"
+        An address may serve another model by now, so some of the queries are always sent again.
+        """
+        assert self._respondent is not None
+        used, origin = self.exchanges[:cap], self._respondent.origin
+        if not used:
+            return None
+        if self.saved_origin and self.saved_origin != origin:
+            return f"{self.path} holds the answers of another suspect, at {self.saved_origin}."
+        if not self._respondent.accepts(used[0]):
+            return f"The queries in {self.path} are not of the form that this trace sends."
+        repeats = self._to_repeat(used)
+        for rows in slices(len(repeats), self._kind.batch):
+            again = self._respondent.ask([self._kind.query_of(saved) for saved in repeats[rows]])
+            self.repeated += len(again)
+            if not self._kind.agree(repeats[rows], again):
+                return (
+                    f"The suspect no longer answers as it did in {self.path}: it is another "
+                    "model, or its answers vary, so that it cannot be recognised."
+                )
+        return None
+
+    def _to_repeat(self, used: list[Exchange]) -> list[Exchange]:
+        def spread(count: int) -> list[Exchange]:
+            count = min(max(count, _FEWEST_REPEATS), len(used))
+            return [used[(place + 1) * len(used) // count - 1] for place in range(count)]
+
+        if self._kind.are_precise(few := spread(_FEWEST_REPEATS)):
+            return few
+        return spread(min(math.ceil(_REPEATS_PER_ROOT * math.sqrt(len(used))), len(used) // 2))
+
+    def _save(self, path: Path, origin: Origin, batch: list[Exchange]) -> None:
+        if self._kind.end_of(path, self._batches) != self._end:
+            raise CannotCheck(f"Another trace is writing to {path}. Give a new path as --answers.")
+        self._kind.append(path, self._batches, origin, batch)
+        self._batches += 1
+        self._end = self._kind.end_of(path, self._batches)
 
 
-def _form(answers: Answers) -> dict[str, int]:
-    return {name: rows.shape[1] for name, rows in answers.items()}
+def open_transcript(
+    kind: AnswerKind[Exchange],
+    respondent: Respondent[Exchange],
+    places: Places,
+    cap: int | None,
+    progress: Progress | None,
+) -> Transcript[Exchange]:
+    """Goes on from saved answers only if they are this suspect's, and never overwrites any."""
+    repeated = 0
+    if places.chosen:
+        kind.check_path(places.chosen)
+    if stopped := places.stopped(kind.suffix):
+        transcript = Transcript(kind, stopped, respondent, progress)
+        obstacle = transcript.obstacle_to_going_on(cap)
+        if obstacle is None:
+            if len(transcript):
+                log.info("Going on from the %d answers saved in %s.", len(transcript), stopped)
+            return transcript
+        if places.chosen:
+            raise CannotCheck(
+                f"{obstacle} Give a new path as --answers, or trace the saved answers themselves."
+            )
+        log.info("%s Starting anew.", obstacle)
+        repeated = transcript.repeated
+    transcript = Transcript(kind, places.new(kind.suffix), respondent, progress)
+    transcript.repeated = repeated
+    return transcript
