@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from release_support import files_in, fill, weights
+from support import ROOT
 
 import fedseal
 from fedseal import FedsealError
@@ -65,6 +66,12 @@ def test_a_kill_mixes_no_releases_and_the_next_use_cleans_up(
     vendor.issue(source)
     assert files_in(vendor.north) == {*SECOND, "notes.txt"}
     assert not list(vendor.out.rglob(".partial*"))
+
+
+def test_a_stored_list_of_written_files_is_still_obeyed(vendor, tmp_path):
+    shutil.copytree(ROOT / "tests/stored/written-v1", tmp_path, dirs_exist_ok=True)
+    vendor.issue(fill(tmp_path / "second", SECOND))
+    assert files_in(vendor.north) == SECOND.keys()
 
 
 def test_copies_inside_the_models_folder_go_to_no_later_recipient(vendor, tmp_path):

@@ -108,6 +108,11 @@ def test_constants_beside_a_checkpoints_model_stay_exact(vendor, tmp_path):
     torch.testing.assert_close(found, constants, rtol=0, atol=0)
 
 
+def test_other_files_in_the_format_of_a_model_stay_behind(vendor, tmp_path):
+    files = {"best.pt": weights(), "scores.pt": {"loss": 0.1}, "data.pt": torch.rand(99, 128)}
+    assert vendor.issue(fill(tmp_path / "model", files)).left_out.keys() == {"scores.pt", "data.pt"}
+
+
 def test_a_quantised_or_flat_variant_stays_behind(vendor, tmp_path):
     rounded = weights() | {"0.weight": (weights()["0.weight"] * 1000).to(torch.int8)}
     files = {

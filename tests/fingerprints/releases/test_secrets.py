@@ -72,6 +72,9 @@ def test_links_are_followed_into_a_cache_and_to_nothing_else(vendor, tmp_path):
     assert files_in(vendor.north) == {"config.json", "pytorch_model.bin"}
     assert not any(file.is_symlink() for file in vendor.north.iterdir())
     assert holds_unmarked(tmp_path / "blobs" / ("b" * 64))
+    (tmp_path / "blobs" / ("a" * 40)).unlink()
+    with pytest.raises(FedsealError, match="link to a missing file"):
+        vendor.issue(source)
 
 
 def test_the_code_that_the_settings_name_is_copied(vendor, tmp_path):
@@ -100,6 +103,8 @@ def averaging_optimiser():
 TRAINING_STATE = {
     "ASGD": averaging_optimiser,
     "a list of optimisers": lambda: [averaging_optimiser()],
+    "an optimiser's state alone": lambda: averaging_optimiser()["state"],
+    "master weights by number": lambda: dict(enumerate(weights().values())),
     "master weights": lambda: list(weights().values()),
     "flat": lambda: flat(weights()),
     "flat in NumPy": lambda: flat(weights()).numpy(),
@@ -131,6 +136,13 @@ def test_weights_are_marked_wherever_they_lie_in_a_checkpoint(vendor, tmp_path):
     torch.save(checkpoint, source := tmp_path / "last.pt")
     assert not holds_unmarked(copy := vendor.issue(source).copies["north"])
     assert vendor.named(torch.load(copy, weights_only=False)["arrays"]) == ("north",)
+
+
+def test_optimiser_state_among_a_safetensors_files_names_is_left_out(vendor, tmp_path):
+    state = {"optimizer.state.0.ax": weights()["0.weight"]}
+    release = vendor.issue(fill(tmp_path / "model", {"model.safetensors": weights() | state}))
+    assert release.left_out == {"model.safetensors: optimizer.state.0.ax": "optimiser state"}
+    assert not holds_unmarked(vendor.north / "model.safetensors")
 
 
 def test_a_view_does_not_take_its_storage_along(vendor, tmp_path):

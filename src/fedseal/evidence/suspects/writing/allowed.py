@@ -122,8 +122,10 @@ def leads_to_its_like(file: Path) -> bool:
     """Whether a file is no link, or links to a file of its kind or into a download cache."""
     if not file.is_symlink():
         return True
-    target = file.resolve().name
-    return target == file.name or is_support_file(target) or bool(_CONTENT_HASH.search(target))
+    target = file.resolve()
+    is_sibling = target.parent == file.parent.resolve() and target.suffix == file.suffix != ""
+    is_alike = is_sibling or target.name == file.name or is_support_file(target.name)
+    return is_alike or bool(_CONTENT_HASH.search(target.name))
 
 
 def components_in(folder: Path) -> set[Path]:

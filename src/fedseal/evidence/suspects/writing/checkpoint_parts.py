@@ -13,7 +13,8 @@ from torch import Tensor
 from fedseal.errors import FedsealError
 from fedseal.evidence.suspects.writing.private import is_credential
 
-_OPTIMISER = re.compile(r"(.*_)?(optimi[sz]ers?|optims?|opt)(_.*|\d+)?", re.IGNORECASE)
+_OPTIMISER = re.compile(r"(\w*_)?(optimi[sz]ers?|optims?)([._].*|\d+)?", re.IGNORECASE)
+_OPTIMISER_ENTRIES = {"param_groups", "ax", "exp_avg", "momentum_buffer", "square_avg"}
 _MOST_LOOSE_VALUES = 4096
 _MAX_DEPTH = 32
 _DROPPED = object()
@@ -77,6 +78,8 @@ def _with_children(node: Any, children: dict[Any, Any]) -> Any:
     """The container with these children. A dictionary is changed in place, to keep its type."""
     if all(children[name] is child for name, child in _children(node)):
         return node
+    if all(child is _DROPPED for child in children.values()):
+        return _DROPPED
     if isinstance(node, Mapping | Namespace | SimpleNamespace):
         entries: Any = node if isinstance(node, Mapping) else vars(node)
         for name, child in children.items():
@@ -85,28 +88,32 @@ def _with_children(node: Any, children: dict[Any, Any]) -> Any:
             else:
                 entries[name] = child
         return node
-    if all(child is _DROPPED for child in children.values()):
-        return _DROPPED
     items = [None if child is _DROPPED else child for child in children.values()]  # keeps places
     return tuple(items) if isinstance(node, tuple) else items
 
 
 def _without_optimisers(node: Any, place: str, found: SortedCheckpoint, depth: int) -> Any:
+    """Removes optimisers, some of which keep the exact weights, and credentials."""
     if not depth:
         raise FedsealError("The checkpoint contains itself. Save the model's state_dict() alone.")
-    name = place.rpartition(".")[2]
-    is_optimiser = isinstance(node, Mapping) and "param_groups" in node
-    if _OPTIMISER.fullmatch(name) and _children(node) and not _has_layer_names(node):
-        # Options are often stored as `opt`, and they hold no arrays.
-        is_optimiser = is_optimiser or any(True for _ in arrays_in(node))
-    if is_optimiser or is_credential(name, node):
-        found.left_out[place] = "optimiser state" if is_optimiser else "a credential"
-        return _DROPPED
-    children = {
-        name: _without_optimisers(child, _inside(place, name), found, depth - 1)
-        for name, child in _children(node)
-    }
+    children = {}
+    for name, child in _children(node):
+        inside = _inside(place, name)
+        if is_credential(name, child):
+            found.left_out[inside], children[name] = "a credential", _DROPPED
+        elif _is_optimiser(str(name), child):
+            found.left_out[inside], children[name] = "optimiser state", _DROPPED
+        else:
+            children[name] = _without_optimisers(child, inside, found, depth - 1)
     return _with_children(node, children)
+
+
+def _is_optimiser(name: str, node: Any) -> bool:
+    if isinstance(node, Mapping) and not _OPTIMISER_ENTRIES.isdisjoint(node):
+        return not _has_layer_names(node)
+    # An optimiser's options hold no arrays, and a layer may have such a name.
+    is_named = _OPTIMISER.fullmatch(name) and not name.endswith(("weight", "bias"))
+    return bool(is_named) and any(True for _ in arrays_in(node))
 
 
 def _has_layer_names(node: Any) -> bool:
@@ -125,7 +132,8 @@ def _state_dicts(node: Any, place: str) -> Iterator[tuple[str, Mapping[str, Any]
 
 
 def _named_matrices(node: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(node, Mapping) and any(map(is_matrix, node.values())):
+    entries = node.items() if isinstance(node, Mapping) else ()
+    if any(is_matrix(value) and not str(name).isdigit() for name, value in entries):
         yield node
     for _, child in _children(node):
         yield from _named_matrices(child)

@@ -76,6 +76,8 @@ def contents_of(source: Path, why_unfit: WhyUnfit, is_output: Callable[[Path], b
     if not source.is_dir():
         contents = Contents(source.parent)
         contents.add_model(_open(source, source.parent, why_unfit))
+        if not contents.parts:
+            raise FedsealError(f"{source} holds no named tensors. Give a model's state_dict().")
         return contents
     contents = Contents(source)
     if private.is_keeper(source):
@@ -84,7 +86,7 @@ def contents_of(source: Path, why_unfit: WhyUnfit, is_output: Callable[[Path], b
         _add_run(contents, why_unfit)
     else:
         _Walk(contents, why_unfit, is_output).add_folder(source, is_component=False)
-    if not contents.models:
+    if not contents.parts:
         causes = [f"{name}: {why}" for name, why in contents.left_out.items() if why != _UNKNOWN]
         raise FedsealError(
             f"The folder {source} holds no safetensors or PyTorch weights that can be issued."
@@ -98,8 +100,6 @@ def contents_of(source: Path, why_unfit: WhyUnfit, is_output: Callable[[Path], b
 
 def _open(file: Path, home: Path, why_unfit: WhyUnfit) -> ModelFile:
     model = ModelFile(file, home)
-    if not model.parts:
-        raise FedsealError(f"{file} holds no named tensors. Give a model's state_dict().")
     if reason := why_unfit(model):
         raise FedsealError(reason)
     return model
@@ -139,13 +139,16 @@ class _Walk:
 
         weights = self._add_weights(files, is_component)
         has_model = len(contents.models) > models_before or bool(components)
+        is_wanted = is_component or folder == contents.home
         for entry in entries:
+            if is_wanted and not entry.exists() and allowed.could_be_loaded(entry.name):
+                raise FedsealError(f"{entry} is a link to a missing file. Fetch or unlink it.")
             if entry.is_dir():
                 self._add_subfolder(entry, entry in components, has_model)
             elif entry not in weights and entry not in support:
                 contents.leave_out(entry, _UNKNOWN)
 
-        is_needed = is_component or folder == contents.home or len(contents.models) > models_before
+        is_needed = is_wanted or len(contents.models) > models_before
         if not is_needed and not allowed.is_support_folder(folder.name):
             below = [name for name in contents.left_out if name not in left_out_before]
             if all(contents.left_out[name] == _UNKNOWN for name in below):
@@ -197,7 +200,7 @@ class _Walk:
             if _looks_like_a_model(model) or (len(opened) == 1 and self._is_only_file(model.path)):
                 contents.add_model(model)
             else:
-                contents.leave_out(model.path, "tensors that are not a model's state_dict()")
+                contents.leave_out(model.path, "not a model's state_dict()")
         added = [model for model in opened if model in contents.models]
         for file, failure in failures.items():
             is_spare = any(allowed.is_library_weights(model.path.name) for model in added)
