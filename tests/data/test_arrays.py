@@ -114,3 +114,22 @@ def test_a_size_that_is_none_is_refused_by_name(size):
 def test_a_size_past_memory_is_refused():
     with pytest.raises(FedsealError, match="limit is 32 GB"):
         load("sample", size=[8000, 8000])
+
+
+@pytest.mark.parametrize(
+    ("scale", "settings", "message"),
+    [
+        (lambda rows: rows // 100, {}, "reach only 2"),
+        (lambda rows: rows, {"size": [8, 8]}, "data.size resizes images"),
+        (lambda rows: rows, {"pixel_max": 1}, "would clip nearly all"),
+        (lambda rows: rows - 128.0, {"pixel_max": 255}, "from -128"),
+    ],
+)
+def test_rows_that_would_be_misread_are_refused(tmp_path, scale, settings, message):
+    with pytest.raises(FedsealError, match=message):
+        load(npz(tmp_path, scale(IMAGES.reshape(60, -1))), **settings)
+
+
+def test_a_white_that_saturates_one_part_is_refused(tmp_path):
+    with pytest.raises(FedsealError, match=r"x_test reach about 255"):
+        load(npz(tmp_path, IMAGES / 255, x_test=IMAGES), pixel_max=1)

@@ -53,7 +53,7 @@ def test_every_form_gives_the_same_examples(label_form, row_form):
         (lambda x, y: (x, y + 0.5), "fractions.*your own loss"),
         (lambda x, y: (x, float("nan")), "NaN"),
         (lambda x, y: (x / 0 if y == 3 else x, y), r"infinite input in row \d+"),
-        (lambda x, y: ((x > 0.5).byte(), y), "nearly black"),
+        (lambda x, y: ((x > 0.5) / 255, y), "ToTensor"),
         (lambda x, y: (x[:, y:], y), "several shapes"),
         (lambda x, y: {"images": x, "class": y}, "no 'labels' or 'label'"),
         (lambda x, y: x, "one Tensor"),
@@ -62,6 +62,21 @@ def test_every_form_gives_the_same_examples(label_form, row_form):
 def test_what_would_train_wrongly_is_refused_by_its_cause(spoil, cause):
     with pytest.raises(FedsealError, match=f"Client 1's data set.*{cause}"):
         from_datasets([rows_of(), rows_of(row_form=spoil)], rows_of())
+
+
+@pytest.mark.parametrize("form", [TensorDataset, lambda x, y: list(zip(x.numpy(), y))])
+def test_bytes_of_zero_and_one_are_not_divided(form):
+    images, labels = (part[:90] for part in sample())
+    masks, pixels = form((images > 0.5).byte(), labels), form((255 * images).round().byte(), labels)
+    for data, expected in ((masks, (images > 0.5).float()), (pixels, images)):
+        corpus = from_datasets([data, data], data)
+        torch.testing.assert_close(corpus.train.inputs(), expected.repeat(2, 1, 1, 1))
+        for examples in (corpus.test, corpus.train.first(90), from_dataset(data)):
+            torch.testing.assert_close(examples.inputs(), expected)
+    with pytest.raises(FedsealError, match="Client 1's data set has bytes that reach only 1,"):
+        from_datasets([pixels, masks], pixels)
+    with pytest.raises(FedsealError, match="reach only 16"):
+        from_dataset(form((16 * images).byte(), labels))
 
 
 def test_one_party_alone_cannot_number_text_labels():

@@ -1,9 +1,8 @@
 import logging
 
-import pytest
 import torch
-from data_support import IMAGES, LABELS, load, npz
-from support import TINY, shares
+from data_support import IMAGES, npz
+from support import TINY
 
 from fedseal.data.description import describe
 from fedseal.data.examples import Corpus, Examples
@@ -22,20 +21,6 @@ def test_counts_classes_and_values_are_said_before_training(tmp_path, caplog):
         "in the test set."
     ) in caplog.text
     assert "WARNING" not in caplog.text
-
-
-@pytest.mark.parametrize("forgets", [True, False])
-def test_a_client_on_another_scale_is_named(caplog, forgets):
-    own = shares([20] * 4, torch.clone)
-    own["datasets"][2].tensors[0].mul_(255 if forgets else 1)
-    build_setup(load_experiment(TINY), UserInputs(**own))
-    assert ("Inputs reach 255 in client 2, and only 1" in caplog.text) == forgets
-
-
-def test_a_test_set_on_another_scale_is_named(tmp_path, caplog):
-    rows = IMAGES.reshape(60, -1)
-    describe(load(npz(tmp_path, rows / 255, LABELS, x_test=1.0 * rows)))
-    assert "255 in the test set, and only 1 in the training set" in caplog.text
 
 
 def test_any_inputs_are_described_without_using_up_random_numbers():

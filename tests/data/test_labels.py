@@ -85,6 +85,7 @@ def test_one_hot_labels_of_two_widths_are_refused():
         ([[0, 1, 2], [1, 2, 3]], "lacks: '3'"),
         ([[0, 1], [0, 1, 2]], "lacks: '2'"),
         ([[0, 1], [1, 2], [1, 2, 3]], "lacks: '3'"),
+        ([[0, 1, 2], [1, 2, 3], [1, 2, 4]], "lacks: '4'"),
         ([[0], [1], [-1, 0, 1]], "lacks: '-1'"),
         ([["cat", "dog"], ["cat", "Dog"]], "lacks: 'Dog'.*Did you mean 'dog'"),
         ([["cat", "dog"], [0, 1]], "lacks: '0', '1'. Training has 'cat', 'dog'"),
@@ -96,6 +97,19 @@ def test_classes_that_training_lacks_are_refused_unless_kept(parts, message, cap
     names, _ = number_classes(parts, keep_unseen=True)
     assert set(names) == {str(label) for part in parts for label in part}
     assert "training lacks" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ([[0, 1, 2], [1, 2, 3], [0, 1, 2]], "client 1 start at 1.*test set at 0"),
+        ([["cat", "dog"], ["Hund", "Katze"], ["cat", "dog"]], "no class in common"),
+    ],
+)
+def test_a_client_with_other_labels_for_the_same_classes_is_refused(parts, message):
+    with pytest.raises(FedsealError, match=message):
+        number_classes(parts)
+    assert len(number_classes(parts, keep_unseen=True)[0]) == 4
 
 
 def test_a_few_clients_may_hold_part_of_the_classes(caplog):
@@ -115,7 +129,7 @@ def test_clients_that_spell_a_class_differently_are_refused(other):
 
 def test_names_that_only_look_alike_stay_apart():
     assert len(number_classes([["A"], ["a"], ["A", "a"]])[0]) == 2
-    assert len(number_classes([["B+", "-1", "10"], ["B-", "1", "100"], ["1"]])[0]) == 6
+    assert len(number_classes([["B+", "-1", "10"], ["B-", "1", "100"], ["1", "10"]])[0]) == 6
 
 
 def test_a_stray_space_changes_neither_the_name_nor_the_order():

@@ -113,6 +113,8 @@ def test_any_layout_puts_each_image_in_its_class_split_and_client(tmp_path, layo
         (grid("train1 train2 test", "a b"), "train1 and train2 may be the train set"),
         (grid("train test_a test_b", "a b"), "test_a and test_b may be the test set"),
         (grid("train prüfung", "a b"), "prüfung beside train"),
+        (grid("train train_extra test", "a b"), "train_extra is named as training data"),
+        (grid("masks thumbnails") + grid(".", copies=9), "Only 6 images.*9 are not"),
         (grid("training testing"), "train/CLASS"),
         (grid("training testing unsorted"), "train/CLASS"),
         (grid("val test", "a b"), "no training images"),
@@ -144,9 +146,34 @@ def test_subfolders_of_a_class_are_merged_on_request(tmp_path):
     assert load(tmp_path, subfolders="merge").class_names == ["cat", "dog"]
 
 
-def test_subfolders_that_no_two_classes_share_are_merged_with_a_word(tmp_path, caplog):
-    corpus = load(write(tmp_path, grid("ill", "p1 p2") + grid("well", "p3 p4")))
-    assert corpus.class_names == ["ill", "well"] and "outer folders" in caplog.text
+def test_nested_folders_that_share_no_name_are_not_guessed_at(tmp_path):
+    write(tmp_path, grid("north", "cat dog") + grid("south", "Hund Katze"))
+    with pytest.raises(FedsealError, match=r"may not be classes.*data\.subfolders"):
+        load(tmp_path)
+    assert load(tmp_path, subfolders="merge").class_names == ["north", "south"]
+
+
+@pytest.mark.parametrize("splits", [".", "train test"])
+def test_clients_with_no_class_in_common_are_refused_unless_kept(tmp_path, splits):
+    write(tmp_path, grid("north", splits, "cat dog") + grid("south", splits, "Hund Katze"))
+    with pytest.raises(FedsealError, match=r"no class in common.*'cat', 'dog'.*'Hund', 'Katze'"):
+        load(tmp_path, by_client=True)
+    assert len(load(tmp_path, by_client=True, unseen_classes="keep").class_names) == 4
+
+
+@pytest.mark.parametrize("link", [grid("test", "a b c d"), grid("west", "b c")])
+def test_a_test_set_or_a_third_client_shows_that_classes_differ(tmp_path, link):
+    write(tmp_path, grid("north", "a b") + grid("south", "c d") + link)
+    assert load(tmp_path, by_client=True).class_names == ["a", "b", "c", "d"]
+
+
+def test_a_class_that_was_unpacked_into_its_own_name(tmp_path):
+    assert load(write(tmp_path, grid("cat/cat dog/dog"))).class_names == ["cat", "dog"]
+
+
+def test_spare_splits_may_hold_most_of_the_images(tmp_path):
+    places = grid("train val trainval", "a b") + grid("test", copies=40)
+    assert len(load(write(tmp_path, places)).train) == 6
 
 
 def test_a_test_folder_beside_the_classes(tmp_path):

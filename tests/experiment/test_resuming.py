@@ -89,3 +89,9 @@ def test_a_setting_for_unclear_data_cannot_change_either(tmp_path):
     run(tmp_path, SMALL)
     with pytest.raises(FedsealError, match=r"data\.pixel_max was None"):
         run(tmp_path, SMALL, MORE, {"data.pixel_max": 300}, resume=True)
+
+
+def test_a_setting_that_only_lifts_a_refusal_may_be_added(tmp_path):
+    run(tmp_path, SMALL)
+    lifted = {"subfolders": "merge", "unseen_classes": "keep", "uneven_scales": "keep"}
+    assert run(tmp_path, SMALL, MORE, {"data": lifted}, resume=True)["rounds"] == 2

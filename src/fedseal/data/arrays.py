@@ -1,7 +1,5 @@
 """Arrays as people store them, brought to one layout: NCHW inputs and classes counted from 0."""
 
-import logging
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,10 +8,8 @@ from torch.nn import functional as F
 from fedseal.data.examples import Corpus, from_tensors
 from fedseal.data.labels import number_classes
 from fedseal.data.reading import Reading
-from fedseal.data.scaling import find_white
+from fedseal.data.scaling import find_white, white_of_bytes
 from fedseal.errors import FedsealError
-
-log = logging.getLogger("fedseal")
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """Training inputs and labels, then test inputs and labels."""
@@ -64,11 +60,15 @@ def _numbers(inputs: np.ndarray, name: str) -> np.ndarray:
 
 def _features(parts: dict[str, np.ndarray], reading: Reading) -> list[Tensor]:
     if reading.size:
-        log.warning("data.size has no effect, as the inputs are not images.")
+        raise FedsealError(
+            "data.size resizes images, and these inputs are read as features. Remove it, or store "
+            "images as N×H×W or N×C×H×W and leave data.kind at 'auto'."
+        )
     if reading.pixel_max:
-        return [_divided(part, reading.pixel_max) for part in parts.values()]
-    # Bytes are flattened images, which reach the model divided by 255, unless they are 0 or 1.
-    scaled = [name for name, part in parts.items() if part.dtype == np.uint8 and part.max() > 1]
+        white = find_white(_ranges(parts), reading.pixel_max, any_depth=False)
+        return [_divided(part, white) for part in parts.values()]
+    highest = {name: int(part.max()) for name, part in parts.items() if part.dtype == np.uint8}
+    scaled = list(highest) if white_of_bytes(highest) == 255 else []
     for name, part in parts.items():
         if scaled and part.dtype != np.uint8 and part.max() > 2:
             raise FedsealError(
@@ -85,10 +85,7 @@ def _features(parts: dict[str, np.ndarray], reading: Reading) -> list[Tensor]:
 
 def _images(parts: dict[str, np.ndarray], reading: Reading) -> list[Tensor]:
     parts = {name: _channels_first(part, reading.channels) for name, part in parts.items()}
-    ranges = {
-        name: np.stack([part.min((1, 2, 3)), part.max((1, 2, 3))], 1)
-        for name, part in parts.items()
-    }
+    ranges = _ranges(parts)
     images = []
     for name, part in parts.items():
         # Floats show by themselves whether they run to 1 or to 255. A depth in bits does not.
@@ -103,6 +100,14 @@ def _images(parts: dict[str, np.ndarray], reading: Reading) -> list[Tensor]:
         else:
             images.append(_divided(part, white))
     return [_resized(part, reading.size).contiguous() for part in images]
+
+
+def _ranges(parts: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    ranges = {}
+    for name, part in parts.items():
+        axes = tuple(range(1, part.ndim))
+        ranges[name] = np.stack([part.min(axes), part.max(axes)], 1)
+    return ranges
 
 
 def _divided(inputs: np.ndarray, white: float) -> Tensor:

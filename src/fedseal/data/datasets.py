@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from fedseal.data.examples import Corpus, Examples, as_input
 from fedseal.data.labels import class_labels, number_classes
-from fedseal.data.rows import Collate, RaggedRows, as_given, collated
+from fedseal.data.rows import Collate, Convert, RaggedRows, as_given, collated
+from fedseal.data.scaling import white_of_bytes
 from fedseal.errors import FedsealError, first_line
 from fedseal.randomness import seeded
 
@@ -40,6 +42,10 @@ class _Reader:
         self._table = dataset.tensors if is_table else None
         # Any other class, and a collate_fn, may draw random numbers or be unsafe in threads.
         self.in_memory = not collate_fn and type(dataset) in (TensorDataset, list, tuple)
+        self.highest_byte = 0
+        """Known once `labels` has read every row."""
+        self.white = 255
+        """What bytes are divided by."""
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -57,12 +63,20 @@ class _Reader:
             ) from error
 
     def pairs(self, positions: Tensor) -> tuple[Any, Any]:
+        return self._pairs(positions, partial(as_input, white=self.white))
+
+    def _pairs(self, positions: Tensor, convert: Convert) -> tuple[Any, Any]:
         if self._table:
             inputs, targets = (column[self._rows[positions]] for column in self._table)
-            return as_input(inputs), as_given(targets)
+            return convert(inputs), as_given(targets)
         with self._explained():
             rows = [self._dataset[at] for at in positions.tolist()]
-            return collated(rows, self._collate_fn, strict=self._any_targets)
+            return collated(rows, self._collate_fn, self._any_targets, convert)
+
+    def _noting_bytes(self, values: Tensor) -> Tensor:
+        if values.dtype == torch.uint8:
+            self.highest_byte = max(self.highest_byte, int(values.max()))
+        return as_input(values)
 
     def labels(self) -> np.ndarray | None:
         """Checks every row. None where the targets are not one class for each row."""
@@ -70,17 +84,17 @@ class _Reader:
         highest = 0.0
         with seeded(0, "labels"):
             for positions in torch.arange(self.size).split(_ROWS_AT_ONCE):
-                inputs, targets = self.pairs(positions)
+                inputs, targets = self._pairs(positions, self._noting_bytes)
                 self._require_numbers(inputs, positions)
                 if self._any_targets:
                     self._require_targets(targets, positions)
                 if isinstance(inputs, Tensor) and inputs.is_floating_point():
                     highest = max(highest, float(inputs.max()))
                 found.append(self._labels_in(targets, len(positions)))
-        if highest == float(as_input(torch.ones((), dtype=torch.uint8))):
+        if not self.highest_byte and highest == float(as_input(torch.ones((), dtype=torch.uint8))):
             raise FedsealError(
-                f"{self._what} has inputs that reach only 1/255, as bytes of 0 and 1 do, and "
-                "would be nearly black. Give them as floats of 0 and 1."
+                f"{self._what} has inputs that reach only 1/255, as bytes of 0 and 1 do after "
+                "ToTensor(), and would be nearly black. Give them as floats of 0 and 1."
             )
         if any(part is None for part in found):
             return None
@@ -145,6 +159,7 @@ def from_dataset(
     """
     reader = _Reader(dataset, what, collate_fn, any_targets)
     labels = reader.labels()
+    reader.white = white_of_bytes({what: reader.highest_byte})
     if labels is not None and labels.dtype.kind == "U":
         raise FedsealError(
             f"{what} has text labels, which parties that hold different classes would number "
@@ -182,6 +197,9 @@ def from_datasets(
     sizes = [reader.size for reader in clients]
     starts = torch.tensor([0, *accumulate(sizes)])
     together = _Reader(ConcatDataset(datasets), "The clients' data", collate_fn, any_targets)
+    white = white_of_bytes({title: reader.highest_byte for title, reader in zip(titles, readers)})
+    for reader in (*readers, together):
+        reader.white = white
 
     def pairs(positions: Tensor) -> tuple[Any, Any]:
         owner, *others = (torch.bucketize(positions, starts, right=True) - 1).unique().tolist()

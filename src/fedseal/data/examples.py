@@ -10,10 +10,10 @@ from torch import Tensor
 from fedseal.randomness import seeded
 
 
-def as_input(values: Tensor) -> Tensor:
+def as_input(values: Tensor, white: int = 255) -> Tensor:
     """What a model is given: bytes become floats in [0, 1], and token ids stay integers."""
     if values.dtype == torch.uint8:
-        return values / 255
+        return values / white
     return values.float() if values.is_floating_point() else values.long()
 
 

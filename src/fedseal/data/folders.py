@@ -8,8 +8,13 @@ from torch import Tensor
 
 from fedseal.data.examples import Corpus, Examples, from_tensors
 from fedseal.data.images import JPEG_SUFFIXES, ImageReader
-from fedseal.data.labels import check_spellings, check_test_classes, one_spelling
-from fedseal.data.layouts import Listing, find_images
+from fedseal.data.labels import (
+    check_common_classes,
+    check_spellings,
+    check_test_classes,
+    one_spelling,
+)
+from fedseal.data.layouts import Listing, find_images, require_nothing_forgotten
 from fedseal.data.reading import Reading
 from fedseal.data.tree import Folder, natural
 from fedseal.errors import FedsealError
@@ -27,6 +32,10 @@ def read_image_folder(path: Path, reading: Reading, by_client: bool, device: str
     keep = reading.unseen_classes == "keep"
     check_test_classes(sorted(set().union(*classes[:-1]), key=natural), classes[-1], keep)
     check_spellings(classes, keep)
+    # A client's own test images do not show that its classes are other than the others'.
+    clients = set(map(Path, groups))
+    common = {spelling[name] for file, name in test if clients.isdisjoint(file.parents)}
+    check_common_classes(dict(zip(groups, classes)), common, keep)
     if not test:
         test = [item for group in groups.values() for item in group[_HELD_OUT - 1 :: _HELD_OUT]]
         held_out = set(test)
@@ -66,7 +75,9 @@ def _listings(path: Path, reading: Reading, by_client: bool) -> tuple[dict[str, 
         )
     if is_annotated:
         return groups, _annotated(annotations)
-    root.report_unused({file for part in (*groups.values(), test) for file, _ in part})
+    used = {file for part in (*groups.values(), test) for file, _ in part}
+    require_nothing_forgotten(root, used)
+    root.report_unused(used)
     return groups, test
 
 

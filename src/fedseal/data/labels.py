@@ -4,7 +4,7 @@ import logging
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,9 +42,14 @@ def number_classes(
     in_training = set().union(*held)
     trained = [name for name in names if name in in_training]
     # A few clients often hold only some classes of a test set, under the same numbers.
-    is_partial = len(owners) > 1 and counted and _gaps(trained) != _gaps(tested)
+    is_partial = len(owners) > 1 and counted and not _is_shifted(trained, tested)
     check_test_classes(trained, tested, keep_unseen or is_partial)
     check_spellings([*held, tested], keep_unseen)
+    by_client = {f"client {client}": set(own) for client, own in enumerate(held)}
+    if values.dtype.kind == "U":
+        check_common_classes(by_client, set(tested), keep_unseen)
+    elif not keep_unseen:
+        _require_one_numbering(by_client, set(tested))
     if not counted:
         pairs = [f"{name} → {number}" for number, name in enumerate(names)]
         log.info("Labels are numbered in sorted order: %s", some_of(pairs, 12))
@@ -71,6 +76,40 @@ def check_test_classes(trained: Collection[str], tested: Collection[str], keep: 
         f"{found} Training has {some_of(list(map(repr, trained)))}. Label both alike, or set "
         f"data.unseen_classes = 'keep' if that is meant. {nearest('', alike[:1])}".rstrip()
     )
+
+
+def check_common_classes(clients: Mapping[str, set[str]], tested: set[str], keep: bool) -> None:
+    """Refuses clients with no class in common, who may have other names for the same classes.
+
+    They are accepted if further clients or a common test set link their classes.
+    """
+    first, *_ = clients
+    linked, apart = set(clients[first]), [*clients.values(), tested]
+    while joining := [classes for classes in apart if classes & linked]:
+        apart = [classes for classes in apart if not classes & linked]
+        linked.update(*joining)
+    other = next((name for name, classes in clients.items() if not classes & linked), None)
+    if other and not keep:
+        own, theirs = (some_of(sorted(map(repr, clients[name]))) for name in (first, other))
+        raise FedsealError(
+            f"Clients have no class in common: {first} has {own}, and {other} has {theirs}. Name "
+            "the same classes alike, or set data.unseen_classes = 'keep' if they are all different."
+        )
+
+
+def _require_one_numbering(clients: Mapping[str, set[str]], tested: set[str]) -> None:
+    """Refuses a client that counts from 1 where the others count from 0, or the reverse."""
+    if len(tested) < 2 or tested not in clients.values():
+        return
+    for name, own in clients.items():
+        is_shifted = any(own == {str(int(label) + step) for label in tested} for step in (1, -1))
+        both = own | tested
+        if is_shifted and own & tested and not any(both <= held for held in clients.values()):
+            raise FedsealError(
+                f"The labels of {name} start at {min(map(int, own))}, and those of the test set at "
+                f"{min(map(int, tested))}, with as many classes. Count them alike, or set "
+                "data.unseen_classes = 'keep' if that is meant."
+            )
 
 
 def some_of(names: Sequence[str], most: int = 6) -> str:
@@ -162,9 +201,9 @@ def check_spellings(parts: Sequence[Collection[str]], keep: bool) -> None:
             )
 
 
-def _gaps(numbers: Sequence[str]) -> list[int]:
-    """They are the same for classes that are only counted from another number."""
-    return np.diff([int(number) for number in numbers]).tolist()
+def _is_shifted(trained: Sequence[str], tested: Sequence[str]) -> bool:
+    """Whether both ends of the sorted class numbers differ in one direction."""
+    return (int(tested[0]) - int(trained[0])) * (int(tested[-1]) - int(trained[-1])) > 0
 
 
 def _loosely(name: str) -> str:

@@ -1,6 +1,5 @@
 """Which folders of a source are splits, which are clients, and which are classes."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -9,8 +8,6 @@ from pathlib import Path
 from fedseal.data.labels import some_of
 from fedseal.data.tree import Folder
 from fedseal.errors import FedsealError
-
-log = logging.getLogger("fedseal")
 
 Listing = list[tuple[Path, str]]
 """Image files, each with the name of its class."""
@@ -22,9 +19,6 @@ _SPLITS = {
 }
 _FILLERS = "data|set|images?|imgs?|split|files|folder"
 _FIRST_CHOICES = ("train", "test", "val", "valid", "validation")
-_PARTY = re.compile(
-    r"(client|site|hospital|cent(er|re)|node|party|silo|fold|split)[\W_]*(\d+|[\W_]\w)"
-)
 _REMEDIES = (
     "If they are splits, name them train and test. If they are clients, set data.partition = "
     "'folders'. If they are classes, set data.subfolders = 'merge'."
@@ -184,9 +178,38 @@ def _require_classes(folders: Sequence[Folder]) -> None:
             f"{found} may not be classes, as they hold folders of the same names: "
             f"{some_of(repeated)}. {_REMEDIES}"
         )
-    inner = sorted({child.name for folder in folders for child in folder.children})
+    # An archive of one class often unpacks as CLASS/CLASS, which divides nothing.
+    inner = {child.name for f in folders for child in f.children if child.name != f.name}
     if _all_nested(folders) and len(inner) > 1:
-        found += f" hold their images in subfolders: {some_of(inner)}."
-        if all(_PARTY.fullmatch(folder.name.lower()) for folder in folders):
-            raise FedsealError(f"{found} {_REMEDIES}")
-        log.warning("%s The outer folders are taken as the classes. %s", found, _REMEDIES)
+        raise FedsealError(
+            f"{found} may not be classes, as they hold their images in subfolders: "
+            f"{some_of(sorted(inner))}. {_REMEDIES}"
+        )
+
+
+def require_nothing_forgotten(root: Folder, used: set[Path]) -> None:
+    """Refuses to skip a further training folder, or more images than are read."""
+    if len(skipped := _skipped(root, used)) > len(used):
+        raise FedsealError(
+            f"Only {len(used):,} images of {root.path} are in a class of the training or test set, "
+            f"and {len(skipped):,} are not, such as {skipped[0]}. Store them as "
+            "[train/]CLASS/image.png, or move them away."
+        )
+
+
+def _skipped(folder: Folder, used: set[Path]) -> list[Path]:
+    """The unused images, but for those of spare test sets and of a union such as trainval."""
+    skipped = [image for image in sorted(folder.images) if image not in used]
+    for child in folder.children:
+        if not _split(child) or not used.isdisjoint(child.all_images()):
+            skipped += _skipped(child, used)
+        elif _split(child) == "train" and child.children and not _is_union(child):
+            raise FedsealError(
+                f"{child.path} is named as training data, and another folder is already taken as "
+                "that. Merge the two, or move one away."
+            )
+    return skipped
+
+
+def _is_union(folder: Folder) -> bool:
+    return any(name in folder.name.lower() for name in ("val", "test"))

@@ -18,6 +18,7 @@ class Reading(Settings):
     channels: Literal["auto", "first", "last"] = "auto"
     subfolders: Literal["auto", "merge"] = "auto"
     unseen_classes: Literal["refuse", "keep"] = "refuse"
+    uneven_scales: Literal["refuse", "keep"] = "refuse"
 
     @field_validator("size", mode="before")
     @classmethod

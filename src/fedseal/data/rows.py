@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fedseal.data.examples import as_input
-
 Collate = Callable[[list[Any]], Any]
+Convert = Callable[[Tensor], Tensor]
 _TARGET_NAMES = ("labels", "label")
 
 
@@ -18,14 +17,19 @@ class RaggedRows(ValueError):
     """Rows whose shapes differ, and so cannot be stacked."""
 
 
-def collated(rows: list[Any], collate_fn: Collate | None, strict: bool) -> tuple[Any, Any]:
-    """Inputs and targets. Unless `strict`, items after a row's first two are ignored."""
+def collated(
+    rows: list[Any], collate_fn: Collate | None, strict: bool, convert: Convert
+) -> tuple[Any, Any]:
+    """Inputs and targets. Unless `strict`, items after a row's first two are ignored.
+
+    `convert` is applied to each input that is a single tensor.
+    """
     if collate_fn:
         inputs, targets = _split(collate_fn(rows), strict)
         return as_given(inputs), as_given(targets)
     inputs, targets = zip(*(_split(row, strict) for row in rows))
     if not _is_nested(inputs[0]):
-        inputs = tuple(as_input(torch.as_tensor(item)) for item in inputs)
+        inputs = tuple(convert(torch.as_tensor(item)) for item in inputs)
     return as_given(_stacked(inputs)), as_given(_stacked(targets))
 
 

@@ -1,4 +1,4 @@
-"""Which stored value is white. Arrays and image files share these rules."""
+"""Which stored value is white. Arrays, image files and data sets share these rules."""
 
 import logging
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ Ranges = Mapping[str, np.ndarray]
 _NEARLY_BLACK = 1 / 8
 # Resampling pushes floats out of [0, 1]: most images by less than the first, a few by the second.
 _USUAL_OVERSHOOT, _RARE_OVERSHOOT = 0.2, 0.5
+_SATURATED = 8  # times white
 
 
 def find_white(ranges: Ranges, given: float | None, any_depth: bool, advice: str = "") -> float:
@@ -33,12 +34,31 @@ def find_white(ranges: Ranges, given: float | None, any_depth: bool, advice: str
             else "Store them in [0, 1] or [0, 255], or set data.pixel_max to the value of white."
         )
         raise FedsealError(f"{found}. {remedy} {advice}".rstrip())
+    for name, part in ranges.items():
+        if given:
+            _require_unsaturated(name, part[:, 1], white)
+        else:
+            _require_visible(name, part[:, 1], white, high, advice)
     if max(-low, high - white) > white / 255:
         log.warning("%s. They are clipped to [0, %g].", found, white)
-    if not given:
-        for name, part in ranges.items():
-            _require_visible(name, part[:, 1], white, high, advice)
     return white
+
+
+def white_of_bytes(highest: Mapping[str, int]) -> int:
+    """What to divide bytes by, given the highest byte of each named part that has any.
+
+    Bytes are pixels, unless all of them are 0 or 1. Small counts are neither, and are refused.
+    """
+    top = max(highest.values(), default=0)
+    if top <= 1:
+        return 1
+    for name, own in highest.items():
+        if own == 1 or (own == top and top < _NEARLY_BLACK * 255):
+            raise FedsealError(
+                f"{name} has bytes that reach only {own}, and would be nearly black once all "
+                "bytes are divided by 255. Give floats, on the scale that the model should get."
+            )
+    return 255
 
 
 def _implied_white(rows: np.ndarray, any_depth: bool) -> float | None:
@@ -51,6 +71,14 @@ def _implied_white(rows: np.ndarray, any_depth: bool) -> float | None:
         depths += [10, 12, 14, 16, high.bit_length()]
     whites = (2**bits - 1 for bits in depths if rows.min() >= 0)
     return next((white for white in whites if high <= white), None)
+
+
+def _require_unsaturated(name: str, peaks: np.ndarray, white: float) -> None:
+    if (usual := float(np.median(peaks))) > _SATURATED * white:
+        raise FedsealError(
+            f"Most examples of {name} reach about {usual:.5g}, and data.pixel_max = {white:g} "
+            "would clip nearly all of their values. Store all on one scale, or raise it."
+        )
 
 
 def _require_visible(name: str, peaks: np.ndarray, white: float, high: float, advice: str) -> None:

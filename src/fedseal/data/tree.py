@@ -19,7 +19,10 @@ _SUFFIXES = JPEG_SUFFIXES | {
     *(".png", ".apng", ".bmp", ".dib", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
     *(".tga", ".ppm", ".pgm", ".pbm", ".pnm"),
 }
-_UNREADABLE_IMAGES = {".heic", ".heif", ".jxl", ".dcm", ".exr"}
+_UNREADABLE_IMAGES = {
+    *(".heic", ".heif", ".hif", ".jxl", ".dcm", ".dicom", ".exr"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw"),
+}
 _SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found"}
 
 

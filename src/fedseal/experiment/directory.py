@@ -29,7 +29,7 @@ from fedseal.storage import (
 )
 
 # A run of the first release may need these to go on. Later checkpoints record them themselves.
-_FOR_UNCLEAR_DATA = ("data.unseen_classes", "data.subfolders", "data.channels", "data.pixel_max")
+_FOR_UNCLEAR_DATA = ("data.channels", "data.pixel_max")
 # A built-in model or one of timm's own. Any other name points at a file, a module or a hub.
 _HARMLESS_MODEL = re.compile(r"(timm:)?[\w.-]+")
 

@@ -19,6 +19,8 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 PRESETS: dict[str, Tree] = tomllib.loads(Path(__file__).with_name("presets.toml").read_text())
 _MAX_FILE_BYTES = 1 << 20
 _MAY_CHANGE = ("federation.rounds", "fingerprint.budget_mb", "device", "engine")
+# These lift refusals, which a stored run may meet anew. Its checkpoint checks the labels.
+_MAY_CHANGE_OF_DATA = ("data.subfolders", "data.unseen_classes", "data.uneven_scales")
 
 
 def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) -> Experiment:
@@ -130,4 +132,5 @@ def fixed_settings(experiment: Experiment) -> Tree:
     """By dotted name, the settings that may not change when a run resumes."""
     scheme = experiment.chosen_scheme
     free = {*_MAY_CHANGE, *(f"{scheme.section}.{name}" for name in scheme.settings_of_finish)}
+    free.update(_MAY_CHANGE_OF_DATA)
     return {n: v for n, v in flattened(experiment.model_dump(mode="json")) if n not in free}

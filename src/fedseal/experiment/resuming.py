@@ -31,7 +31,10 @@ def require_resumable(directory: RunDirectory, setup: SimulationSetup) -> None:
     if not state:
         return
     remedy = "Its checkpoint was trained with the former. Put them back"
-    directory.require_settings(state.get("settings", {}), experiment, remedy)
+    before = dict(state.get("settings", {}))
+    if experiment.data.kind == "features" or len(setup.blueprint.shape) == 1:
+        before.pop("data.size", None)  # a stored run may have one, which had no effect on features
+    directory.require_settings(before, experiment, remedy)
     if state.get("labels") not in (None, identity_of(setup)["labels"]):
         raise FedsealError(
             f"Cannot resume {directory.path}: the clients' labels or classes are not those on "

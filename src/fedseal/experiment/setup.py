@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedseal.data import partitions, sources
+from fedseal.data.comparing import require_one_scale
 from fedseal.data.datasets import from_datasets, probe_of
 from fedseal.data.description import describe
 from fedseal.data.examples import Corpus, Examples, from_tensors
@@ -110,6 +111,8 @@ def build_setup(
     if by_client and corpus.owners is None:
         raise FedsealError("data.partition = 'folders' needs images as SOURCE/CLIENT/CLASS/*.")
     log.info("%s", describe(corpus))
+    if data.uneven_scales == "refuse":
+        require_one_scale(corpus)
     positions, defence = _divide(corpus, experiment)
     unused = torch.ones(len(corpus.train), dtype=torch.bool)
     unused[torch.cat(positions if defence is None else [*positions, defence])] = False
