@@ -113,6 +113,17 @@ def test_other_files_in_the_format_of_a_model_stay_behind(vendor, tmp_path):
     assert vendor.issue(fill(tmp_path / "model", files)).left_out.keys() == {"scores.pt", "data.pt"}
 
 
+def test_a_state_dict_loses_no_entry_that_loading_needs(vendor, tmp_path):
+    norm = torch.nn.LayerNorm(8192).state_dict()
+    state = weights() | {"0._extra_state": {"table": torch.rand(5000)}}
+    torch.save({"model": state, "norm": norm}, source := tmp_path / "last.pt")
+    assert not vendor.issue(source).left_out
+    packed = torch.quantize_per_tensor(torch.rand(96, 128), 0.01, 0, torch.qint8), torch.rand(96)
+    torch.save(weights() | {"3._packed_params._packed_params": packed}, source)
+    with pytest.raises(FedsealError, match="plain floats"):
+        vendor.issue(source)
+
+
 def test_a_quantised_or_flat_variant_stays_behind(vendor, tmp_path):
     rounded = weights() | {"0.weight": (weights()["0.weight"] * 1000).to(torch.int8)}
     files = {

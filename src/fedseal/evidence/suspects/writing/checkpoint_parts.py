@@ -151,7 +151,7 @@ def _without_loose_values(
     node: Any, place: str, found: SortedCheckpoint, models: list[Mapping[str, Any]], limit: int
 ) -> Any:
     """Removes long vectors and lists, which is how master weights and averages are often kept."""
-    is_model = any(node is model for model in models)
+    is_model = hasattr(node, "_metadata") or any(node is model for model in models)
     if not is_model and not any(True for _ in _named_matrices(node)):
         if _count_values(node) < limit:
             return node
@@ -161,7 +161,8 @@ def _without_loose_values(
     children = {}
     for name, child in _children(node):
         is_named_weight = is_array(child) and (is_model or is_matrix(child))
-        if is_named_weight and isinstance(node, Mapping):
+        is_layers_own = is_model and ("." in str(name) or name == "_extra_state")
+        if is_layers_own or (is_named_weight and isinstance(node, Mapping)):
             children[name] = child
         else:
             children[name] = _without_loose_values(
