@@ -19,6 +19,7 @@ from fedseal.fingerprints.queries.inputs import (
 )
 from fedseal.fingerprints.queries.inquiry import Inquiry, doubling
 from fedseal.fingerprints.queries.kalman import KalmanRefit
+from fedseal.fingerprints.queries.preparations import preparation_of
 from fedseal.fingerprints.queries.refit import Block, LeastSquaresRefit, Refit
 from fedseal.fingerprints.queries.surrogate import Surrogate
 from fedseal.fingerprints.queries.transcript import Transcript
@@ -57,7 +58,9 @@ class ScoreInquiry(Inquiry):
         self._fits: dict[Surrogate, tuple[Refit, int]] = {}
         self._count = min(_FIRST_QUERIES, transcript.limit(cap) or _FIRST_QUERIES)
         transcript.extend(self._count, self._random)
-        self._probe, self._first = self._rows(slice(self._count))
+        sent, self._first = stacked(transcript.exchanges[: self._count])
+        self._prepare = preparation_of(sent, partial(_disagreement, surrogate, self._first))
+        self._probe = self._prepare(sent)
         self._form = form_of(self._first, _outputs(surrogate, self._probe))
         self.method = "labels" if self._form.link == "label" else "scores"
         default = _DEFAULT_IF_LARGE if self._is_large else _DEFAULT_QUERIES[self.method]
@@ -112,7 +115,9 @@ class ScoreInquiry(Inquiry):
         return notes + self._notes[:1]
 
     def _rows(self, rows: slice) -> tuple[Inputs, Answers]:
-        return stacked(self._transcript.exchanges[rows])
+        """The inputs as the suspect's model saw them, and its answers."""
+        inputs, answers = stacked(self._transcript.exchanges[rows])
+        return self._prepare(inputs), answers
 
     def _random(self, count: int) -> list[Inputs]:
         return single_inputs(random_inputs(self._examples, count, self._generator()))
@@ -121,7 +126,7 @@ class ScoreInquiry(Inquiry):
         weights = self._refitted(guide).weights() if self.method == "labels" else {}
 
         def scores(inputs: Inputs) -> Tensor:
-            rows = self._form.ours(guide.run(inputs, weights))
+            rows = self._form.ours(guide.run(self._prepare(inputs), weights))
             return F.pad(rows, (1, 0)) if rows.shape[1] == 1 else rows
 
         return single_inputs(tied_inputs(self._examples, count, self._generator(), scores))
@@ -193,7 +198,7 @@ class ScoreInquiry(Inquiry):
         if correlation < _ALIKE:
             self._notes.append(
                 "The scores are unlike the unmarked model's. The suspect has a new last layer, is "
-                "another model, or prepares its inputs in another way than the model given."
+                "another model, or prepares its inputs in an unusual way, which --model must share."
             )
         inputs, answers = self._rows(slice(self._count))
         fitted = with_fitted_head(surrogate, inputs, *self._form.values(answers))
@@ -225,6 +230,18 @@ def with_fitted_head(
     head |= {f"{name}.bias": mean_value - mean @ matrix} if has_bias else {}
     head = {name: tensor.to(surrogate.device, torch.float32) for name, tensor in head.items()}
     return surrogate.changed(head, are_new_head=True)
+
+
+def _disagreement(surrogate: Surrogate, answers: Answers, inputs: Inputs) -> float:
+    """From 0 if the model gives these answers for these inputs, to 1 if they are unrelated."""
+    outputs = _outputs(surrogate, inputs)
+    form = form_of(answers, outputs)
+    if form.link != "label":
+        return 1 - form.agreement(answers, outputs)[0]
+    labels = form.labels(answers)
+    # Always guessing the commonest label explains nothing.
+    uncommon = len(labels) - int(labels.bincount().max())
+    return int((form.ours(outputs).argmax(1) != labels).sum()) / uncommon if uncommon else 1.0
 
 
 def _less(
