@@ -1,21 +1,27 @@
 """The ways in which a suspect's weights can be set against the unmarked models. Each is one try."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
-from torch.nn import functional as F
 
 from fedseal.errors import CannotCheck
 from fedseal.evidence.alignment import Alignment, undisguised
+from fedseal.evidence.alignment.naming import RENAMED
+from fedseal.evidence.alignment.rounds import aligned_to_nearest
 from fedseal.evidence.suspects import LazyWeights, Suspect, lora_pairs, open_suspect
+from fedseal.evidence.suspects.lazy_weights import Entries
+from fedseal.evidence.suspects.lora import adapted_names
+from fedseal.evidence.suspects.matching import OtherArchitecture, shapes_of
+from fedseal.evidence.suspects.parts import parts_in
+from fedseal.evidence.suspects.weight_set import WeightSet
 from fedseal.fingerprints.factors import factors_of
 from fedseal.fingerprints.residuals import Residual, Sample, Unmarked, residuals_of
-
-_RELATED = 0.5
-_VALUES_COMPARED = 1 << 14
+from fedseal.models.layout import Shapes
 
 
 @dataclass
@@ -30,16 +36,23 @@ class Readings:
 
 
 def readings_of(suspect: Suspect, models: Sequence[Unmarked]) -> Readings:
-    suspect.require_weights()
-    found, causes = Readings(), []
-    for family in _families(models):
-        own = _family_readings(suspect, family)
-        found.each += own.each
-        found.undone += own.undone
-        found.gaps += own.gaps if own.each else []
-        causes += own.gaps
+    """Every set of weights in the suspect, against every part of the models that it may be."""
+    families = _families(models)
+    readers = [
+        _Reader(suspect, one, family) for one in suspect.weight_sets() for family in families
+    ]
+    found = Readings()
+    for reader in readers:
+        found.each += reader.found.each
+        found.undone += [words for words in reader.found.undone if words not in found.undone]
+        found.gaps += reader.found.gaps
+    # Beside a model of the family, another architecture is no gap: a pipeline has several.
+    if not any(reader.is_of_the_family for reader in readers):
+        nearest = max(readers, key=lambda reader: len(reader.found.each))
+        found.gaps += nearest.mismatches
     if not found.each:
-        raise CannotCheck(causes[-1])
+        raise CannotCheck(found.gaps[0])
+    found.gaps = list(dict.fromkeys(found.gaps))
     return found
 
 
@@ -56,93 +69,166 @@ def _families(models: Sequence[Unmarked]) -> list[list[Unmarked]]:
     return [members for _, members in families]
 
 
-def _family_readings(suspect: Suspect, models: list[Unmarked]) -> Readings:
-    found = Readings()
-    marked = {name for model in models for name in model.marking.scales}
-    forms = {tuple((n, t.shape) for n, t in m.weights.items()): m.weights for m in models}
-    pairs = list(dict.fromkeys(pair for form in forms.values() for pair in lora_pairs(form)))
-    pairs = [pair for pair in pairs if {pair.a, pair.b} & marked]
-    whole: Mapping[str, Tensor] = suspect.require_weights()
-    seen = []
-    for reference in forms.values():
+class _Reader:
+    """The readings of one set of weights against one family of models."""
+
+    def __init__(self, suspect: Suspect, weights: WeightSet, models: list[Unmarked]) -> None:
+        self.found, self.mismatches, self.is_of_the_family = Readings(), list[str](), False
+        self._set, self._base, self._models = weights, suspect.base, models
+        self._marked = {name for model in models for name in model.marking.scales}
+        self._seen: list[Entries] = []
+        forms: dict[object, list[Mapping[str, Tensor]]] = defaultdict(list)
+        for model in models:
+            forms[frozenset(shapes_of(model.weights).items())].append(model.weights)
+        pairs = dict.fromkeys(pair for rounds in forms.values() for pair in lora_pairs(rounds[-1]))
+        self._pairs = [pair for pair in pairs if {pair.a, pair.b} & self._marked]
         try:
-            copies = suspect.copies(reference, partial=True)
+            weights.checked()
         except CannotCheck as error:
-            found.gaps.append(str(error))
-            continue
-        for copy in copies:
-            if marked & copy.keys() and copy.entries not in seen:
-                seen.append(copy.entries)
-                found.each.append(partial(residuals_of, copy, models))
-        whole = copies[0].everything
-    if pairs:
-        found.gaps.clear()
-        for reference in filter(lora_pairs, forms.values()):
-            for updates in _lora_updates(suspect, reference, found):
-                found.each.append(partial(residuals_of, factors_of(updates, pairs, models), models))
-        return found
-    alignment = _aligned(whole, models)
-    if alignment.undone and marked & alignment.weights.keys():
-        found.each.append(partial(residuals_of, alignment.weights, models))
-        found.undone += alignment.undone
-        found.gaps.clear()
-    elif not any(_covers(entries, form, marked) for entries in seen for form in forms.values()):
-        lacking = min(marked - (seen[0].keys() if seen else set()), default=min(marked))
-        found.gaps.append(
-            f"{suspect.name} lacks most of the fingerprinted weights, such as {lacking}, or has "
-            "them in another shape. It is another architecture."
+            self.found.gaps.append(str(error))
+            return
+        for rounds in forms.values():
+            if self._pairs and lora_pairs(rounds[-1]):
+                self._read_adapter(rounds[-1])
+            else:
+                self._read_whole(rounds)
+        self.is_of_the_family &= bool(self.found.each)
+        if not self.is_of_the_family and not (self.mismatches or self.found.gaps):
+            seen = {name for entries in self._seen for name in entries}
+            self.mismatches.append(
+                f"{weights.name} lacks most of the fingerprinted weights, such as "
+                f"{min(self._marked - seen or self._marked)}, or has them in another shape. It is "
+                "another architecture."
+            )
+
+    def _add(self, entries: Entries) -> None:
+        """A reading that is only a piece of an earlier one is left out."""
+        own = {name: entry for name, entry in entries.items() if name in self._marked}
+        if own and not any(own.items() <= earlier.items() for earlier in self._seen):
+            self._seen.append(own)
+            self.found.each.append(partial(residuals_of, LazyWeights(entries), self._models))
+
+    def _note(self, error: CannotCheck) -> None:
+        is_mismatch = isinstance(error, OtherArchitecture)
+        (self.mismatches if is_mismatch else self.found.gaps).append(str(error))
+
+    def _read_whole(self, rounds: list[Mapping[str, Tensor]]) -> None:
+        reference, models = rounds[-1], [self._set.weights]
+        with suppress(CannotCheck):  # asking for its copies gives the cause
+            models = self._set.merged()
+        matrices = _matrices(shapes_of(reference))
+        parts = [parts_in(_matrices(model.shapes), matrices) for model in models]
+        self.is_of_the_family |= any(each.are_most_of_it for each in parts)
+        named: list[Entries] = []
+        prefixes = dict.fromkeys(prefix for each in parts for prefix in each.prefixes)
+        for prefix in prefixes:
+            try:
+                copies = self._set.copies(_under(prefix, reference), partial=True)
+            except CannotCheck as error:
+                self._note(error)
+                continue
+            for copy in copies:
+                entries = _prefixed(prefix, copy.entries)
+                if not any(entries.items() <= earlier.items() for earlier in named):
+                    named.append(entries)
+                    self._add(entries)
+                    own = [name for name in reference if name.startswith(prefix)]
+                    whole = _prefixed(prefix, copy.everything.entries)
+                    self._align(whole, rounds, own, may_be_renamed=len(prefixes) > 1)
+        marked = {
+            name: shape for name, shape in shapes_of(reference).items() if name in self._marked
+        }
+        for entries in named:
+            self.is_of_the_family |= _has_most_of(
+                marked, (marked[n] for n in entries if n in marked)
+            )
+        for model in models:
+            self._read_what_names_leave(model, rounds, named)
+
+    def _read_what_names_leave(
+        self, model: LazyWeights, rounds: list[Mapping[str, Tensor]], named: list[Entries]
+    ) -> None:
+        """A model may be renamed, and an EMA is often kept as a list or under names of its own."""
+        shapes = shapes_of(rounds[-1])
+        if not any(self._marked & entries.keys() for entries in named):
+            self._align(model.entries, rounds, list(shapes))
+            return
+        used = {entry for entries in named for entry in entries.values()}
+        unused = {name: entry for name, entry in model.entries.items() if entry not in used}
+        found = _matrices(LazyWeights(named[0]).shapes)
+        # A merged model is made anew each time, so only the weights as stored can be left over.
+        if model is self._set.weights and _has_most_of(found, (e.shape for e in unused.values())):
+            self._align(unused, rounds, list(named[0]), may_be_renamed=True)
+        lacking = [name for name in shapes if not any(name in entries for entries in named)]
+        if _has_most_of(found, (shapes[name] for name in lacking)):
+            self._align(named[0], rounds, lacking, may_be_renamed=True)
+
+    def _align(
+        self,
+        entries: Entries,
+        rounds: list[Mapping[str, Tensor]],
+        names: list[str],
+        may_be_renamed: bool = False,
+    ) -> None:
+        references = [{name: weights[name] for name in names} for weights in rounds]
+        alignment = aligned_to_nearest(LazyWeights(entries), references)
+        if alignment.is_changed and self._marked & alignment.weights.keys():
+            self._add(LazyWeights.of(alignment.weights).entries)
+            self._note_disguises(alignment, may_be_renamed)
+            self.is_of_the_family = True
+
+    def _note_disguises(self, alignment: Alignment, may_be_renamed: bool = False) -> None:
+        self.found.undone += [
+            words for words in alignment.undone if not (may_be_renamed and words == RENAMED)
+        ]
+
+    def _read_adapter(self, reference: Mapping[str, Tensor]) -> None:
+        parts = parts_in(
+            adapted_names(self._set.weights), adapted_names(reference, only_pairs=True)
         )
-    else:
-        found.gaps.clear()
-    return found
+        for prefix in parts.prefixes:
+            own = _under(prefix, reference)
+            with suppress(CannotCheck):  # its updates are read below, under any names and ranks
+                for copy in self._set.copies(own, partial=True):
+                    self._add(_prefixed(prefix, copy.entries))
+            for update in self._updates(own):
+                named = LazyWeights(_prefixed(prefix, update.entries))
+                factors = factors_of(named, self._pairs, self._models)
+                self.found.each.append(partial(residuals_of, factors, self._models))
+                self.is_of_the_family = True
+
+    def _updates(self, reference: Mapping[str, Tensor]) -> list[LazyWeights]:
+        updates, cause = [], None
+        try:
+            updates = self._set.lora_updates(reference)
+        except CannotCheck as error:
+            cause = error
+        for base in () if lora_pairs(self._set.weights) else self._set.base:
+            alignment = undisguised(self._set.weights, base.weights)
+            if alignment.is_changed:
+                put_back = open_suspect(LazyWeights.of(alignment.weights), base=self._base)
+                with suppress(CannotCheck):  # the adapted layers may not be among those put back
+                    updates += put_back.weight_sets()[0].lora_updates(reference)
+                    self._note_disguises(alignment)
+                    break
+        if cause and not updates:
+            self._note(cause)
+        return updates
 
 
-def _covers(present: Mapping[str, object], weights: Mapping[str, Tensor], marked: set[str]) -> bool:
-    sizes = {name: weights[name].numel() for name in marked if name in weights}
-    return 2 * sum(sizes[name] for name in sizes if name in present) > sum(sizes.values())
+def _matrices(shapes: Shapes) -> Shapes:
+    return {name: shape for name, shape in shapes.items() if len(shape) > 1}
 
 
-def _lora_updates(
-    suspect: Suspect, reference: Mapping[str, Tensor], found: Readings
-) -> list[LazyWeights]:
-    updates = []
-    try:
-        updates = suspect.lora_updates(reference)
-    except CannotCheck as error:
-        found.gaps.append(str(error))
-    weights = suspect.require_weights()
-    if suspect.base and not lora_pairs(weights):
-        alignment = undisguised(weights, suspect.base.require_weights())
-        if alignment.undone:
-            put_back = open_suspect(LazyWeights.of(alignment.weights), base=suspect.base)
-            with suppress(CannotCheck):  # the adapted layers may not be among those put back
-                updates += put_back.lora_updates(reference)
-                found.undone += alignment.undone
-                found.gaps.clear()
-    return updates
+def _under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
 
 
-def _aligned(suspect: Mapping[str, Tensor], models: list[Unmarked]) -> Alignment:
-    """Against the round that the suspect is most like, which a disguise hides at first."""
-    nearest = _nearest(suspect, models)
-    places = dict.fromkeys([len(models) - 1, len(models) // 2, 0] if nearest is None else [nearest])
-    for place in places:
-        alignment = undisguised(suspect, models[place].weights)
-        if alignment.undone and (nearest := _nearest(alignment.weights, models)) is not None:
-            return alignment if nearest == place else undisguised(suspect, models[nearest].weights)
-    return alignment
+def _prefixed(prefix: str, entries: Entries) -> Entries:
+    return {prefix + name: entry for name, entry in entries.items()}
 
 
-def _nearest(suspect: Mapping[str, Tensor], models: list[Unmarked]) -> int | None:
-    likeness = [0.0] * len(models)
-    names = sorted(name for name in models[-1].marking.scales if name in suspect)[:32]
-    for name in names:
-        found = suspect[name]
-        for place, model in enumerate(models):
-            if name in model.weights and model.weights[name].shape == found.shape:
-                first, second = (
-                    tensor.reshape(-1)[:_VALUES_COMPARED].double()
-                    for tensor in (found, model.weights[name])
-                )
-                likeness[place] += float(F.cosine_similarity(first, second, 0)) / len(names)
-    return likeness.index(max(likeness)) if max(likeness) > _RELATED else None
+def _has_most_of(wanted: Shapes, present: Iterable[tuple[int, ...]]) -> bool:
+    """Whether tensors of these shapes could hold over half of the wanted values."""
+    shared = Counter(wanted.values()) & Counter(present)
+    return 2 * sum(map(math.prod, shared.elements())) > sum(map(math.prod, wanted.values()))

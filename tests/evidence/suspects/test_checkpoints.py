@@ -172,7 +172,11 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
     with zipfile.ZipFile(tmp_path / "photos.zip", "w") as archive:
         archive.writestr("cat.jpg", "")
     np.savez(tmp_path / "objects.npz", np.array([{}], dtype=object))
-    causes = {"model.bin": "Git LFS", "photos.zip": "kind of zip", "objects.npz": "Python objects"}
+    causes = {
+        "model.bin": "Git LFS",
+        "photos.zip": "holds no weights",
+        "objects.npz": "Python objects",
+    }
     for name, cause in causes.items():
         with pytest.raises(CannotCheck, match=cause):
             open_suspect(tmp_path / name)

@@ -35,12 +35,12 @@ def built(family, **settings):
     return kind(kind.config_class(**SIZES | own | settings)).eval()
 
 
-def adapted(model, family, name="default", **settings):
+def adapted(model, family, name="default", kind="Lora", **settings):
     import peft
 
     layers = MODELS[family][2] or r".*\.(query|q_proj|fc1)"
     options = {"r": 4, "lora_alpha": 12, "target_modules": layers, "init_lora_weights": False}
-    config = peft.LoraConfig(**options | settings)
+    config = getattr(peft, f"{kind}Config")(**options | settings)
     return peft.get_peft_model(copy.deepcopy(model), config, adapter_name=name)
 
 
@@ -86,6 +86,19 @@ def test_a_folder_gives_the_tensors_that_were_saved(tmp_path, family):
         ("llama", {"use_dora": True}),
         ("llama", {"alpha_pattern": {"down_proj": 2}, "rank_pattern": {"q_proj": 2}}),
         ("vit", {"modules_to_save": ["classifier"]}),
+        ("llama", {"trainable_token_indices": [3, 17]}),
+        ("bert", {"trainable_token_indices": {"word_embeddings": [9]}, "target_modules": ["key"]}),
+        ("llama", {"target_modules": ["lm_head"]}),
+        ("bert", {"use_dora": True}),
+        ("gpt2", {"use_dora": True}),
+        ("gpt2", {"lora_bias": True}),
+        ("gpt2", {"bias": "all", "layers_to_transform": [1]}),
+        ("vit", {"target_modules": ["projection"], "use_dora": True}),
+        ("llama", {"init_lora_weights": "orthogonal"}),
+        ("llama", {"init_lora_weights": "nora"}),
+        ("llama", {"init_lora_weights": "mica"}),
+        ("llama", {"kind": "AdaLora", "r": 8, "init_r": 6, "target_r": 2, "total_step": 9}),
+        ("gpt2", {"kind": "AdaLora", "r": 8, "init_r": 6, "target_r": 2, "total_step": 9}),
     ],
 )
 def test_an_adapter_is_merged_as_peft_merges_it(tmp_path, family, settings):
@@ -94,10 +107,56 @@ def test_an_adapter_is_merged_as_peft_merges_it(tmp_path, family, settings):
     for parameter in filter(lambda parameter: parameter.requires_grad, tuned.parameters()):
         parameter.data += 0.01 * torch.randn_like(parameter)
     tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    unmerged = copy.deepcopy(tuned)
     merged = tuned.merge_and_unload().state_dict()
     assert_reads_as(tmp_path / "adapter", merged, base=tmp_path / "base")
+    assert_reads_as(tmp_path / "adapter", merged, base=model)
+    assert_reads_as(unmerged, merged)
     with pytest.raises(CannotCheck, match="--base"):
         open_suspect(tmp_path / "adapter").copies(merged)
+
+
+def test_trained_tokens_without_lora_are_merged(tmp_path):
+    import peft
+
+    (model := built("llama")).save_pretrained(tmp_path / "base")
+    config = peft.TrainableTokensConfig(token_indices=[1, 5], init_weights=False)
+    (tuned := peft.get_peft_model(model, config)).save_pretrained(tmp_path / "adapter")
+    assert_reads_as(tmp_path / "adapter", tuned.merge_and_unload().state_dict(), tmp_path / "base")
+
+
+def test_adalora_keeps_its_scale_when_ranks_are_pruned(tmp_path):
+    import peft
+
+    settings = {"r": 8, "init_r": 6, "target_r": 2, "total_step": 9}
+    tuned = adapted(model := built("llama"), "llama", kind="AdaLora", **settings)
+    names = [name.removeprefix("base_model.model.") for name in lora_of(tuned) if "lora_E" in name]
+    kept = {name: [place < 2 * n for place in range(6)] for n, name in enumerate(names)}
+    tuned.peft_config["default"].rank_pattern = kept
+    tuned.save_pretrained(tmp_path)
+    merged = peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path).merge_and_unload()
+    assert_reads_as(tmp_path, merged.state_dict(), base=model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [
+        ("Lora", {"init_lora_weights": "pissa"}, "init_lora_weights pissa"),
+        ("Lora", {"target_parameters": ["up_proj.weight"]}, "target_parameters"),
+        ("Lora", {"layer_replication": [(0, 2), (1, 2)]}, "layer_replication"),
+        ("IA3", {}, "peft_type IA3"),
+        ("LoHa", {}, "peft_type LOHA"),
+    ],
+)
+def test_an_adapter_that_is_not_understood_is_refused_by_name(tmp_path, kind, settings, cause):
+    import peft
+
+    model = built("llama")
+    settings = settings | ({"feedforward_modules": []} if kind == "IA3" else {})
+    config = getattr(peft, f"{kind}Config")(target_modules=["q_proj"], **settings)
+    peft.get_peft_model(copy.deepcopy(model), config).save_pretrained(tmp_path)
+    with pytest.raises(CannotCheck, match=cause):
+        open_suspect(tmp_path, base=model).copies(model.state_dict())
 
 
 def published(tuned, folder):
@@ -168,8 +227,7 @@ def test_a_second_adapter_in_a_folder_is_not_passed_over(mark_in, tmp_path):
     second = {name: tensor for name, tensor in lora_of(tuned).items() if ".second." in name}
     own, _ = mark_in(second, *second)
     tuned.save_pretrained(tmp_path)
-    with pytest.raises(CannotCheck, match=r"Another adapter lies in .*second"):
-        fedseal.verify(tmp_path, own)
+    assert fedseal.verify(tmp_path, own).tries == 2
     assert fedseal.verify(tmp_path / "second", own).tries == 1
     assert fedseal.verify(tuned, own).tries == 2
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedseal.evidence.alignment.models import Model, is_plain
+from fedseal.evidence.alignment.naming import disguises_in
 from fedseal.evidence.alignment.restoring import Restoration
 from fedseal.evidence.alignment.search import Search
 from fedseal.evidence.suspects.lazy_weights import LazyTensor, LazyWeights, in_memory
@@ -30,6 +31,8 @@ class Alignment:
     """The reference's tensors that were not found."""
     problem: str | None = None
     """Why nothing could be aligned, if so."""
+    is_changed: bool = False
+    """Whether this is another reading than the suspect as it is. Training alone can cause that."""
 
 
 @torch.no_grad()
@@ -46,16 +49,15 @@ def undisguised(suspect: Mapping[str, Tensor], reference: Mapping[str, Tensor]) 
     if not search.matches:
         return Alignment({}, (), tuple(own.shapes), _NO_MATCH)
     restoration = Restoration(found, own, search, plain)
-    undone = {word for name, match in search.matches.items() for word in match.in_words(name)}
-    if restoration.scales:
-        undone.add("rescaled units")
-    if undone:
+    is_moved = not all(match.is_as_it_was(name) for name, match in search.matches.items())
+    is_changed = is_moved or bool(restoration.scales)
+    if is_changed:
         entries = {n: LazyTensor(own.shapes[n], read) for n, read in restoration.matrices().items()}
         entries |= {name: in_memory(vector) for name, vector in restoration.vectors().items()}
     else:
         kept = [name for name in namesakes if name in search.matches or name not in own.grids]
         entries = {name: found.weights.entries[name] for name in kept}
     weights = LazyWeights({name: entries[name] for name in own.shapes if name in entries})
-    return Alignment(
-        weights, tuple(sorted(undone)), tuple(n for n in own.shapes if n not in weights)
-    )
+    undone = disguises_in(search.matches, restoration.is_rescaled_on_purpose())
+    unmatched = tuple(name for name in own.shapes if name not in weights)
+    return Alignment(weights, undone, unmatched, is_changed=is_changed)

@@ -1,6 +1,5 @@
 """What was done to one matrix of a reference."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -25,15 +24,6 @@ class Match:
             grid = self.changes[axis].undo(grid, axis)
         return grid
 
-    def in_words(self, own_name: str) -> Iterator[str]:
-        if self.name != own_name:
-            yield "renamed tensors"
-        for change in self.changes:
-            if isinstance(change, Mixing) and len(change.source) > 1:
-                yield "mixed attention heads"
-            elif not isinstance(change, Permutation):
-                yield "rotated residual stream"
-            elif change.found != change.size:
-                yield "added or removed units"
-            elif not change.is_unchanged:
-                yield "permuted units"
+    def is_as_it_was(self, own_name: str) -> bool:
+        in_place = (isinstance(c, Permutation) and c.is_unchanged for c in self.changes)
+        return self.name == own_name and all(in_place)

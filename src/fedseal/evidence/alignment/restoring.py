@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -87,6 +88,12 @@ class Restoration:
             if self._reference.shapes[name] == (change.size,)
             and self._suspect.shapes.get(name) == (change.found,)
         ]
+
+    def is_rescaled_on_purpose(self) -> bool:
+        """A head's scales follow its classes, so one matrix is not enough where there are more."""
+        clear = (name for name, s in self.scales.items() if s.is_a_disguise(*self._grids(name)))
+        needed = 2 if len(self._search.matches) > 2 else 1
+        return len(list(islice(clear, needed))) == needed
 
     def _matrix(self, name: str) -> Tensor:
         found, own = self._grids(name)

@@ -11,6 +11,7 @@ from fedseal.evidence.alignment.axes import TINY, over_kernel
 WORTHWHILE = 0.7
 """A fit is used only if it leaves less than this share of the difference from the reference."""
 _LEAST_CELLS_A_SCALE = 8
+_LEAST_SPREAD, _MOST_LEFT = 0.1, 0.5
 
 
 def long_axes(shape: torch.Size) -> list[int]:
@@ -69,6 +70,16 @@ class Scales:
         before = min(before, float(torch.dist(found * (size / (found.norm() + TINY)), own)))
         free = sum(found.shape[axis] for axis in self.measured) / found.numel()
         return float(torch.dist(self.apply(found), own)) ** 2 < WORTHWHILE * (1 - free) * before**2
+
+    def is_a_disguise(self, found: Tensor, own: Tensor) -> bool:
+        """Weight decay shrinks all units alike, and training turns the units that it rescales."""
+        spread = max(float((f / f.median() - 1).abs().quantile(0.75)) for f in self.factors)
+        own = _where_kept(found, own).flatten()
+        before, after = (
+            1 - float(F.cosine_similarity(grid.flatten(), own, 0, TINY)) ** 2
+            for grid in (found, self.apply(found))
+        )
+        return spread > _LEAST_SPREAD and after < _MOST_LEFT * before
 
 
 def measure_scales(found: Tensor, own: Tensor, axes: list[int]) -> Scales:

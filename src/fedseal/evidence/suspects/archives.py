@@ -40,9 +40,7 @@ def read_archive(path: Path) -> Entries | None:
     """None for an ordinary checkpoint, which is a zip archive too."""
     with ZipFile(path) as archive:
         names = archive.namelist()
-        expanded = sum(member.file_size for member in archive.infolist())
-        if expanded > max(_MAX_EXPANSION * path.stat().st_size, 64 << 20):
-            raise CannotCheck(f"{path} expands to {expanded >> 20} MB, which no weights do.")
+        require_modest_expansion(path, sum(member.file_size for member in archive.infolist()))
         if names and all(name.endswith(".npy") for name in names):
             return dict(_numpy_arrays(path, archive))
         root = names[0].partition("/")[0] if names else ""
@@ -50,10 +48,27 @@ def read_archive(path: Path) -> Entries | None:
             with archive.open(f"{root}/data.pkl") as pickled:
                 return dict(_attributes(_ScriptUnpickler(pickled, path, root).load(), "", set()))
         if configs := [name for name in names if name.endswith("_weights_config.json")]:
-            return dict(_exported_weights(path, archive, configs[0]))
+            prefixes = ["", *(f"{Path(config).stem}." for config in configs[1:])]
+            return {
+                prefix + name: entry
+                for prefix, config in zip(prefixes, configs)
+                for name, entry in _exported_weights(path, archive, config)
+            }
         if f"{root}/data.pkl" not in names:
             raise CannotCheck(f"{path} is not a weights file but another kind of zip archive.")
     return None
+
+
+def is_one_model(names: list[str]) -> bool:
+    """Whether these are the members of a zip archive that PyTorch or NumPy wrote."""
+    root = names[0].partition("/")[0] if names else ""
+    is_exported = any(name.endswith("_weights_config.json") for name in names)
+    return is_exported or f"{root}/data.pkl" in names or all(n.endswith(".npy") for n in names)
+
+
+def require_modest_expansion(path: Path, expanded: int) -> None:
+    if expanded > max(_MAX_EXPANSION * path.stat().st_size, 64 << 20):
+        raise CannotCheck(f"{path} expands to {expanded >> 20} MB, which no weights do.")
 
 
 def _numpy_arrays(path: Path, archive: ZipFile) -> Iterator[tuple[str, LazyTensor]]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from fedseal.errors import CannotCheck, first_line
 
 _USUAL_HOMES = ("state_dict", "model_state_dict", "model", "net", "network", "module", "weights")
-_MAX_DEPTH = 5
+_MAX_DEPTH = 32
 _PACKED = "._packed_params._packed_params"  # torch's quantised Linear
 
 # What checkpoints keep beside the weights: options, scores, paths and dates.
@@ -91,7 +91,9 @@ def tensors_in(checkpoint: Any) -> dict[str, Tensor]:
                 checkpoint = {name: value for name, value in checkpoint.items() if name != home}
                 break
     others = dict(_walk(checkpoint, "", _MAX_DEPTH, set()))
-    return found | {name: tensor for name, tensor in others.items() if name not in found}
+    # A second model may lie at the top, under the same names.
+    prefix = "checkpoint." if found.keys() & others.keys() else ""
+    return found | {prefix + name: tensor for name, tensor in others.items()}
 
 
 def _is_array(value: Any) -> bool:

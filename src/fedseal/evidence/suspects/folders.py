@@ -17,7 +17,7 @@ _WHOLE_MODELS = (
     f"pytorch_model.bin{INDEX}",
 )
 _USUAL_NAMES = (_WHOLE_MODELS, _ADAPTERS)
-_NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
+NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 
 
 def main_files(folder: Path) -> list[Path]:
@@ -30,7 +30,7 @@ def main_files(folder: Path) -> list[Path]:
             file
             for file in sorted(folder.glob(pattern))
             if file.name.lower().endswith((*WEIGHT_SUFFIXES, INDEX))
-            and not file.name.startswith(_NOT_WEIGHTS)
+            and not file.name.startswith(NOT_WEIGHTS)
         ]
         if len(found) > 1:
             listed = ", ".join(str(file.relative_to(folder)) for file in found[:4])
@@ -66,16 +66,14 @@ def read_with_settings(files: list[Path]) -> StoredModel:
         shards = shards_of(file)
         model.files += [] if shards == [file] else [file]
         for shard in map(read_file, shards):
+            if hidden := {n: e for n, e in model.entries.items() if n in shard.entries}:
+                model.others.append(StoredModel(hidden, place=str(files[0])))
             model.entries |= shard.entries
             model.about |= shard.about
             model.files += shard.files
+    is_adapter = files[-1].stem == "adapter_model" or any(".lora_" in n for n in model.entries)
     for name, settings in ((CONFIG, model.config), (ADAPTER_CONFIG, model.adapter_config)):
-        if (path := files[0].with_name(name)).exists():
+        if (path := files[0].with_name(name)).exists() and (name == CONFIG or is_adapter):
             settings |= read_settings(path)
             model.files.append(path)
-    if files[-1].name in _ADAPTERS:  # PEFT saves each further adapter in a folder of its name
-        others = sorted(files[0].parent.glob(f"*/{ADAPTER_CONFIG}"))
-        model.doubts = [
-            f"Another adapter lies in {file.parent}. Check that too." for file in others
-        ]
     return model

@@ -1,11 +1,10 @@
-"""LoRA adapters: their update to each layer, and the model that merging them gives."""
+"""LoRA adapters, and their update to each layer."""
 
 import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -17,7 +16,7 @@ from fedseal.models.layout import Shapes
 
 _FACTOR_A = re.compile(r"(.+)\.lora_(A|down|embedding_A)((?:\.[^.]+)?(?:\.weight)?)")
 _FACTOR_B = {"A": "B", "down": "up", "embedding_A": "embedding_B"}
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
@@ -42,11 +41,19 @@ def lora_pairs(names: Iterable[str]) -> list[LoraPair]:
     return [pair for pair in pairs if pair.b in known]
 
 
+def adapted_names(names: Iterable[str], only_pairs: bool = False) -> Shapes:
+    """The name of each layer's weight, whether it is there or has a pair. Each counts alike."""
+    names = list(names)
+    weights = [] if only_pairs else [name for name in names if ".lora_" not in name]
+    return dict.fromkeys([*(f"{pair.layer}.weight" for pair in lora_pairs(names)), *weights], (1,))
+
+
 def _product(weights: Mapping[str, Tensor], pair: LoraPair) -> Tensor:
     return weights[pair.b].flatten(1).float() @ weights[pair.a].flatten(1).float()
 
 
-def _copies(weights: LazyWeights, names: Iterable[str]) -> list[Copy]:
+def models_with(weights: LazyWeights, names: Iterable[str]) -> list[Copy]:
+    """Each model in the weights that has some of these tensors, in any shape."""
     try:
         return find_copies(weights, dict.fromkeys(names, ()), partial=True, any_shape=True)
     except CannotCheck:
@@ -63,7 +70,7 @@ def adapter_updates(weights: LazyWeights, reference: Shapes) -> list[LazyWeights
             if pair.a in copy and pair.b in copy and copy.shapes[pair.a] and copy.shapes[pair.b]
             if pair.update_shape(copy.shapes) == pair.update_shape(reference)
         }
-        for copy in _copies(weights, (name for pair in pairs for name in (pair.a, pair.b)))
+        for copy in models_with(weights, (name for pair in pairs for name in (pair.a, pair.b)))
     ]
     return [LazyWeights(update) for update in updates if update]
 
@@ -72,11 +79,11 @@ def adapted_layers(weights: LazyWeights, reference: Shapes) -> list[LazyWeights]
     """For each model in the weights, the matrices that the reference adapts, shaped as B @ A."""
     pairs = lora_pairs(reference)
     layers = []
-    for copy in _copies(weights, map(_weight_of, pairs)):
+    for copy in models_with(weights, map(_weight_of, pairs)):
         entries = {}
         for pair in [pair for pair in pairs if _weight_of(pair) in copy]:
             shape = pair.update_shape(reference)
-            transposed = _is_transposed(copy, pair, shape)
+            transposed = is_transposed(copy.everything.shapes, _weight_of(pair), pair, shape)
             if transposed is not None:
                 read = partial(_as_matrix, copy, _weight_of(pair), transposed)
                 doubt = copy.entries[_weight_of(pair)].doubt
@@ -94,7 +101,7 @@ def difference(merged: LazyWeights, base: LazyWeights) -> LazyWeights:
 
 
 def _weight_of(pair: LoraPair) -> str:
-    return plain_name(f"{pair.layer}.weight").removeprefix(_PEFT_PREFIX)
+    return plain_name(f"{pair.layer}.weight").removeprefix(PEFT_PREFIX)
 
 
 def _as_matrix(model: Copy, name: str, transposed: bool) -> Tensor:
@@ -102,71 +109,23 @@ def _as_matrix(model: Copy, name: str, transposed: bool) -> Tensor:
     return matrix.T if transposed else matrix
 
 
-def _is_transposed(model: Copy, pair: LoraPair, update: tuple[int, int]) -> bool | None:
-    """Embeddings and GPT-2's Conv1D keep their inputs in rows. None if the shapes disagree."""
-    stored = model.shapes[_weight_of(pair)]
+def is_transposed(
+    model: Shapes, name: str, pair: LoraPair, update: tuple[int, int], stated: bool = False
+) -> bool | None:
+    """Embeddings and GPT-2's Conv1D keep their inputs in rows. None if the shapes disagree.
+
+    `stated` is PEFT's fan_in_fan_out, which has one value for layers of both kinds.
+    """
+    stored = model[name]
     matrix = (stored[0], math.prod(stored[1:])) if len(stored) > 1 else None
     if matrix not in (update, update[::-1]):
         return None
     if update[0] != update[1]:
         return matrix != update
+    if "lora_embedding_A" in pair.a:
+        return True
     # A square Conv1D is told from a Linear by the model's c_fc, which always widens.
-    widening = (s for n, s in model.everything.shapes.items() if n.endswith("c_fc.weight"))
-    has_conv1d = any(len(shape) == 2 and shape[0] < shape[1] for shape in widening)
-    is_attention = pair.layer.endswith(("c_proj", "q_attn"))
-    return "lora_embedding_A" in pair.a or (has_conv1d and is_attention)
-
-
-def merged_model(
-    adapter: LazyWeights, config: Mapping[str, Any], base: LazyWeights | None
-) -> LazyWeights:
-    """The whole model. Without `base`, the adapter's own file must hold the frozen weights."""
-    own = LazyWeights(
-        {plain_name(name).removeprefix(_PEFT_PREFIX): e for name, e in adapter.entries.items()}
-    )
-    pairs = lora_pairs(own)
-    models = _copies(own if base is None else base, map(_weight_of, pairs))
-    entries = dict(models[0].everything.entries) if models else {}
-    entries |= own.entries
-    for pair in pairs:
-        name, shape = _weight_of(pair), pair.update_shape(own.shapes)
-        fits = models and name in models[0]
-        transposed = _is_transposed(models[0], pair, shape) if fits else None
-        if transposed is None:
-            raise CannotCheck(
-                f"The base model has no {name} that fits the adapter. Give the model that the "
-                "adapter was trained on as --base."
-            )
-        frozen = LazyWeights({name: entries[name]})
-        merge = partial(_merge, frozen, own, pair, transposed, _scale(config, own, pair))
-        entries[name] = LazyTensor(entries[name].shape, merge)
-    return LazyWeights({name: entry for name, entry in entries.items() if ".lora_" not in name})
-
-
-def _merge(
-    frozen: LazyWeights, adapter: LazyWeights, pair: LoraPair, transposed: bool, scale: float
-) -> Tensor:
-    stored = frozen[_weight_of(pair)].float()
-    matrix = (stored.T if transposed else stored.flatten(1)) + scale * _product(adapter, pair)
-    if (magnitude := adapter.get(f"{pair.layer}.lora_magnitude_vector")) is not None:  # DoRA
-        matrix *= magnitude.float().view(-1, 1) / matrix.norm(dim=1, keepdim=True)
-    return matrix.T if transposed else matrix.view(stored.shape)
-
-
-def _scale(config: Mapping[str, Any], adapter: LazyWeights, pair: LoraPair) -> float:
-    alpha, patterns = config.get("lora_alpha"), config.get("alpha_pattern")
-    for pattern, value in patterns.items() if isinstance(patterns, dict) else ():
-        # PEFT allows any regular expression here, but a stranger's could run for ever.
-        literal = pattern.replace("\\.", ".").removesuffix("$")
-        if not re.fullmatch(r"\^?[\w.-]+", literal):
-            raise CannotCheck("The adapter's alpha_pattern is not a list of names. Merge it first.")
-        if literal == f"^{pair.layer}" or f".{pair.layer}".endswith(f".{literal}"):
-            alpha = value
-            break
-    if not isinstance(alpha, int | float):
-        raise CannotCheck(
-            "The adapter cannot be merged without its lora_alpha. Give its folder, with "
-            "adapter_config.json."
-        )
-    rank = max(adapter.shapes[pair.a][0], 1)
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    widening = (s for n, s in model.items() if n.endswith(("c_fc.weight", "c.fc.weight")))
+    if any(len(shape) == 2 and shape[0] < shape[1] for shape in widening):
+        return pair.layer.endswith(("c_proj", "q_attn"))
+    return stated

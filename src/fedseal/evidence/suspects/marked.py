@@ -3,6 +3,7 @@
 from fedseal.errors import CannotCheck
 from fedseal.evidence.suspects.lazy_weights import require_finite
 from fedseal.evidence.suspects.suspect import Suspect
+from fedseal.evidence.suspects.weight_set import WeightSet
 from fedseal.marks.weight_mark import Segment, WeightMark
 from fedseal.models.layout import Shapes
 from fedseal.models.weights import Weights
@@ -10,6 +11,10 @@ from fedseal.models.weights import Weights
 
 def marked_tensors(suspect: Suspect, mark: WeightMark) -> list[Weights]:
     """Each reading of the mark's tensors and LoRA updates. Each is one try."""
+    return suspect.from_each_set(lambda weights: _marked_in(weights, mark))
+
+
+def _marked_in(suspect: WeightSet, mark: WeightMark) -> list[Weights]:
     plain = {segment.tensor: segment.shape for segment in mark.segments if not segment.factors}
     copies = [dict(copy) for copy in suspect.copies(plain)] if plain else [{}]
     adapted = [segment for segment in mark.segments if segment.factors]
@@ -20,7 +25,7 @@ def marked_tensors(suspect: Suspect, mark: WeightMark) -> list[Weights]:
     return [copy | update for copy in copies for update in updates]
 
 
-def _updates(suspect: Suspect, segments: list[Segment]) -> list[Weights]:
+def _updates(suspect: WeightSet, segments: list[Segment]) -> list[Weights]:
     shapes: Shapes = {}
     names = {}
     for segment in segments:

@@ -15,6 +15,8 @@ from fedseal.evidence.suspects.lazy_weights import Entries, LazyWeights
 from fedseal.evidence.suspects.names import (
     adapter_of,
     adapters_in,
+    flat_name,
+    is_kohya,
     modern_name,
     plain_name,
     suffixes,
@@ -24,11 +26,15 @@ from fedseal.models.layout import Shapes
 Reference = Mapping[str, Tensor] | Mapping[str, Sequence[int]]
 MAX_COPIES = 256
 _UNNAMED = re.compile(r"(arr_)?\d+")
-_OFTEN_TIED = re.compile(
+OFTEN_TIED = re.compile(
     r"(^|\.)(lm_head|embed_tokens|embed_in|embed_out|wte|word_embeddings|shared|proj_out"
     r"|vocab_projector|(predictions|lm_head)\.decoder)\.weight$"
     r"|(^|\.)(predictions|lm_head)\.(decoder\.)?bias$"
 )
+
+
+class OtherArchitecture(CannotCheck):
+    """The weights lack the reference's tensors. Beside weights that have them, that is no doubt."""
 
 
 class Copy(LazyWeights):
@@ -66,9 +72,12 @@ def find_copies(
         models = _by_position(entries, wanted, subject)
     else:
         sought = wanted | {effective_name(name): shape for name, shape in wanted.items()}
+        spellings = [plain_name, modern_name] + [flat_name] * any(
+            map(is_kohya, [*entries, *wanted])
+        )
         spelled = (
             list(itertools.islice(_by_name(entries, sought, spell), MAX_COPIES + 1))
-            for spell in (plain_name, modern_name)
+            for spell in spellings
         )
         models = max(
             spelled, key=lambda each: max((len(wanted.keys() & m) for m in each), default=0)
@@ -84,11 +93,11 @@ def find_copies(
         ]
     name = best.absent[0]
     if name not in best.everything:
-        raise CannotCheck(
+        raise OtherArchitecture(
             f"The {subject} has no tensor named {name}. It is another architecture, or its "
             "layers were removed or renamed."
         )
-    raise CannotCheck(
+    raise OtherArchitecture(
         f"The {subject}'s {name} has shape {best.everything.shapes[name]}, and {wanted[name]} was "
         "expected. It is another architecture, or units were cut away: then give your own uncut "
         "copy as the reference."
@@ -156,9 +165,9 @@ def _moved(entries: Entries, prefix: str, dropped: str, wanted: Container[str]) 
 
 def _with_ties(model: Entries, reference: Reference, wanted: Shapes) -> Entries:
     """Gives a tied tensor that was saved once its other names too."""
-    for name in [name for name in wanted if name not in model and _OFTEN_TIED.search(name)]:
+    for name in [name for name in wanted if name not in model and OFTEN_TIED.search(name)]:
         for other in [other for other, entry in model.items() if entry.shape == wanted[name]]:
-            if _OFTEN_TIED.search(other) and (other not in wanted or _same(reference, name, other)):
+            if OFTEN_TIED.search(other) and (other not in wanted or _same(reference, name, other)):
                 model[name] = model[other]
                 break
     return model

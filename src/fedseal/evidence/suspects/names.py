@@ -11,11 +11,17 @@ _WRAPPERS = {  # DDP, Opacus, torch.compile, FSDP, activation checkpointing
     "_checkpoint_wrapped_module",
 }
 _ADAPTER = re.compile(
-    r"(?:^|\.)(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|modules_to_save)"
+    r"(?:^|\.)(lora_[ABE]|lora_embedding_[AB]|lora_magnitude_vector|modules_to_save|ranknum"
+    r"|trainable_tokens_delta|trainable_tokens_original)"
     r"\.(?!weight$|bias$)([^.]+)"
 )
 _SPELLINGS = {
+    ".token_adapter.": ".",
     ".base_layer.": ".",
+    ".lora.down.": ".lora_A.",  # diffusers before PEFT
+    ".lora.up.": ".lora_B.",
+    ".lora_linear_layer.down.": ".lora_A.",
+    ".lora_linear_layer.up.": ".lora_B.",
     ".lora_down.": ".lora_A.",
     ".lora_up.": ".lora_B.",
     ".lora_magnitude_vector.weight": ".lora_magnitude_vector",
@@ -30,6 +36,15 @@ _RENAMED = {
     r"\.intermediate\.dense\.": ".mlp.fc1.",
     r"\.output\.dense\.": ".mlp.fc2.",
     r"\.block_sparse_moe\.": ".mlp.",
+}
+_KOHYA = re.compile(r"lora_(unet|te\d?|transformer)_")
+# The models of a pipeline, as kohya and diffusers name them.
+_COMPONENTS = {
+    "unet": ("lora_unet_", "unet."),
+    "transformer": ("lora_transformer_",),
+    "te1": ("lora_te_", "lora_te1_", "text_encoder."),
+    "te2": ("lora_te2_", "text_encoder_2."),
+    "te3": ("lora_te3_", "text_encoder_3."),
 }
 
 
@@ -64,6 +79,24 @@ def modern_name(name: str, keep_adapter: bool = False) -> str:
     for old, new in _RENAMED.items():
         name = re.sub(old, new, name)
     return name
+
+
+def is_kohya(name: str) -> bool:
+    return bool(_KOHYA.match(name))
+
+
+def component_of(name: str) -> str:
+    """The model of a pipeline that an adapter's tensor belongs to, if its name says so."""
+    return next((own for own, starts in _COMPONENTS.items() if name.startswith(starts)), "")
+
+
+def flat_name(name: str, keep_adapter: bool = False) -> str:
+    """The name with dots for all its underscores, because kohya's names do not tell them apart."""
+    name = plain_name(name, keep_adapter)
+    if component := component_of(name):
+        start = next(filter(name.startswith, _COMPONENTS[component]))
+        name = f"{component}.{name.removeprefix(start)}"
+    return modern_name(name.replace("_", "."), keep_adapter=True).replace("_", ".")
 
 
 def suffixes(name: str) -> Iterable[tuple[str, str]]:

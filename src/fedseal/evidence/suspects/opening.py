@@ -9,9 +9,10 @@ from typing import Any
 from torch import nn
 
 from fedseal.errors import CannotCheck
+from fedseal.evidence.suspects.collecting import is_packed_folder, read_folder, read_packed_folder
 from fedseal.evidence.suspects.connection import Connection
 from fedseal.evidence.suspects.endpoint import Endpoint
-from fedseal.evidence.suspects.folders import INDEX, main_files, read_with_settings
+from fedseal.evidence.suspects.folders import INDEX, read_with_settings
 from fedseal.evidence.suspects.functions import Function, imported
 from fedseal.evidence.suspects.lazy_weights import LazyWeights
 from fedseal.evidence.suspects.onnx_file import OnnxModel
@@ -52,12 +53,19 @@ def open_suspect(source: Source, timeout: float = 30, base: Source | None = None
 
 def _open_path(name: str, base: Suspect | None) -> Suspect:
     path = Path(name)
-    files = main_files(path) if path.is_dir() else [path]
-    if files[0].suffix.lower() == ".onnx":
-        return Suspect(name, read_onnx(files[0]), OnnxModel(files[0]), base)
-    needs_settings = path.name.endswith(INDEX) or (base and path.stem == "adapter_model")
-    stored = read_with_settings(files) if path.is_dir() or needs_settings else read_file(path)
-    return Suspect(name, stored, base=base)
+    if path.is_dir():
+        stored = read_folder(path)
+    elif path.suffix.lower() == ".onnx":
+        stored = read_onnx(path)
+    elif is_packed_folder(path):
+        stored = read_packed_folder(path)
+    elif path.name.endswith(INDEX) or (base and path.stem == "adapter_model"):
+        stored = read_with_settings([path])
+    else:
+        stored = read_file(path)
+    has_main = stored.entries or not stored.others
+    can_run = has_main and stored.files[0].suffix.lower() == ".onnx"
+    return Suspect(name, stored, OnnxModel(stored.files[0]) if can_run else None, base)
 
 
 def _from_module(model: nn.Module) -> StoredModel:

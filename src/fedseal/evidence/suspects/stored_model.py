@@ -26,6 +26,10 @@ class StoredModel:
     adapter_config: dict[str, Any] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
     """Why a mark might be missed, if a part of the model was not read."""
+    others: list["StoredModel"] = field(default_factory=list)
+    """The further sets of weights in a folder or an archive. `files` lists theirs too."""
+    place: str = ""
+    """The file that holds one of those."""
 
 
 def read_settings(path: Path) -> dict[str, Any]:

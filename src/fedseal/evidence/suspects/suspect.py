@@ -1,26 +1,27 @@
 """What can be asked of a suspect, whatever its form."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fedseal.errors import CannotCheck
 from fedseal.evidence.queries import Ask
-from fedseal.evidence.suspects import lora
 from fedseal.evidence.suspects.answers import Inputs, Outputs, Queryable
 from fedseal.evidence.suspects.building import Model, build_model, float_shapes
-from fedseal.evidence.suspects.decoding import decoded
 from fedseal.evidence.suspects.functions import Function
 from fedseal.evidence.suspects.lazy_weights import LazyWeights
-from fedseal.evidence.suspects.matching import Copy, Reference, find_copies, shapes_of
-from fedseal.evidence.suspects.names import plain_name
+from fedseal.evidence.suspects.matching import Copy, OtherArchitecture, Reference
+from fedseal.evidence.suspects.merging import is_adapter
 from fedseal.evidence.suspects.readings import Questioning
 from fedseal.evidence.suspects.stored_model import StoredModel, hash_of_files
 from fedseal.evidence.suspects.weight_files import from_checkpoint
+from fedseal.evidence.suspects.weight_set import WeightSet
 from fedseal.marks.challenge import Challenge
 from fedseal.models.build import BUILT_IN
 from fedseal.models.weights import load_weights
+
+Found = TypeVar("Found")
 
 
 class Suspect:
@@ -36,11 +37,11 @@ class Suspect:
         self.name, self.base, self._queryable = name, base, queryable
         self.stored = stored or StoredModel({})
         self.about: Mapping[str, Any] = self.stored.about
-        self.weights: LazyWeights | None = None
-        if self.stored.entries or not queryable:
-            self.weights = LazyWeights(decoded(self.stored.entries, self.stored.config))
-        self._checked = False
         self._doubts = list(self.stored.doubts)
+        self._sets = [WeightSet(one.place, one, self._doubts) for one in self.stored.others]
+        if self.stored.entries or not (queryable or self._sets):
+            self._sets.insert(0, WeightSet(name, self.stored, self._doubts))
+        self.weights: LazyWeights | None = self._sets[0].weights if self._sets else None
 
     @cached_property
     def sha256(self) -> str | None:
@@ -48,83 +49,45 @@ class Suspect:
         return hash_of_files(self.stored.files) if self.stored.files else None
 
     def require_weights(self) -> LazyWeights:
-        """The weights, of which none is NaN."""
-        if self.weights is None:
+        """The weights of the one model that is meant, of which none is NaN."""
+        sets = self.weight_sets()
+        if len(sets) > 1 and not self.stored.entries:
+            listed = ", ".join(one.name for one in sets[:4])
+            raise CannotCheck(f"{self.name} holds several models, such as {listed}. Name one file.")
+        return sets[0].checked()
+
+    def weight_sets(self) -> list[WeightSet]:
+        """Every set of weights, the main one first. A folder has one for each file or index."""
+        if not self._sets:
             raise CannotCheck(
                 f"This key's mark is read from weights, and {self.name} can only be queried. "
                 "Give a safetensors or PyTorch file."
             )
-        if not self._checked:
-            for name in self.weights:
-                self.weights[name]
-            self._checked = True
-        return self.weights
+        if self.base and self.base.weights is not None:
+            self.base._sets[0].checked()
+        for one in self._sets:
+            one.base = self.base._sets if self.base else ()
+        return self._sets
+
+    def from_each_set(self, read: Callable[[WeightSet], list[Found]]) -> list[Found]:
+        """What every set of weights gives. One that cannot be read leaves a doubt."""
+        found, causes = [], []
+        for one in self.weight_sets():
+            try:
+                found += read(one)
+            except CannotCheck as error:
+                causes.append(error)
+        unread = [error for error in causes if not isinstance(error, OtherArchitecture)]
+        if causes and not found:
+            raise (unread or causes)[0]
+        self._doubts += map(str, unread)
+        return found
 
     def copies(
         self, reference: Reference, partial: bool = False, any_shape: bool = False
     ) -> list[Copy]:
         """Each model in the suspect, under the reference's names. Each is one try."""
-        weights, unmerged = self.require_weights(), None
-        if not any(".lora_" in name for name in reference):
-            try:
-                weights = self.merged()
-            except CannotCheck as error:  # a head or frozen weights may lie beside the adapter
-                unmerged = error
-        try:
-            found = find_copies(weights, reference, partial=partial, any_shape=any_shape)
-        except CannotCheck as error:
-            doubts = [entry.doubt for entry in weights.entries.values() if entry.doubt]
-            raise unmerged or CannotCheck(" ".join([str(error), *doubts[:1]])) from None
-        self._note_doubts(copy.everything if partial else copy for copy in found)
-        if unmerged:
-            adapted = {f"{pair.layer}.weight" for pair in lora.lora_pairs(found[0].everything)}
-            if partial or not adapted.isdisjoint(map(plain_name, found[0])):
-                self._doubts.append(str(unmerged))
-        return found
-
-    def merged(self) -> LazyWeights:
-        """The whole model that an adapter makes of its base. Other weights stay as they are."""
-        weights = self.require_weights()
-        if not (pairs := lora.lora_pairs(weights)):
-            return weights
-        if self.base is None and not lora.adapted_layers(weights, weights.shapes):
-            raise CannotCheck(
-                f"{self.name} is an adapter of {len(pairs)} layers, not a whole model. Give the "
-                "model that it was trained on as --base."
-            )
-        base = self.base.require_weights() if self.base else None
-        return lora.merged_model(weights, self.stored.adapter_config, base)
-
-    def lora_updates(self, reference: Reference) -> list[LazyWeights]:
-        """The suspect's B @ A for the reference's pairs, by the name of A, up to a positive scale.
-
-        It comes from each adapter in the suspect, and from each whole model less the base.
-        """
-        weights, shapes = self.require_weights(), shapes_of(reference)
-        updates = lora.adapter_updates(weights, shapes)
-        whole = lora.adapted_layers(weights, shapes)
-        self._note_doubts(whole)
-        if whole and self.base:
-            base = lora.adapted_layers(self.base.require_weights(), shapes)
-            if not base:
-                raise CannotCheck(f"The base {self.base.name} lacks the layers that LoRA adapted.")
-            moved = [lora.difference(model, base[0]) for model in whole]
-            # Beside an adapter, the frozen weights matter only if something was merged into them.
-            updates += [m for m in moved if not updates or any(t.any() for t in m.values())]
-        if updates:
-            return updates
-        if whole:
-            raise CannotCheck(
-                f"{self.name} is a whole model, and the mark is in a LoRA adapter that may be "
-                "merged into it. Give the model that training began from as --base."
-            )
-        raise CannotCheck(
-            f"{self.name} has none of the layers that LoRA adapted. It is another architecture, "
-            "or its layers were renamed."
-        )
-
-    def _note_doubts(self, models: Iterable[LazyWeights]) -> None:
-        self._doubts += [e.doubt for model in models for e in model.entries.values() if e.doubt][:1]
+        return self.from_each_set(lambda one: one.copies(reference, partial, any_shape))
 
     def require_no_doubt(self) -> None:
         """Raises if a mark could have been missed, so that "not found" would be no answer."""
@@ -151,6 +114,8 @@ class Suspect:
         """A function from images to classes for each reading of the suspect. Each is one try."""
         own = [self._queryable] if self._queryable else None
         each = own or self.runnable(model, challenge.shape, challenge.classes)
+        if own and self.stored.others:
+            self._doubts.append(f"{self.stored.others[0].place} was not queried. Name it alone.")
         asked = [Questioning(copy, challenge, try_bytes=bool(own)) for copy in each]
         self._doubts += [doubt for copy in asked for doubt in copy.doubts][:1]
         return [ask for copy in asked for ask in copy.asks]
@@ -169,12 +134,10 @@ class Suspect:
                 "Hugging Face folder."
             )
         given = recorded["name"] if model is None else model
-        built = build_model(given, shape, classes, self.require_weights(), recorded.get("width"))
-        if (
-            self.base is None
-            and lora.lora_pairs(self.require_weights())
-            and Path(str(given)).is_dir()
-        ):
+        main = self.weight_sets()[0].checked()
+        built = build_model(given, shape, classes, main, recorded.get("width"))
+        has_adapter = any(is_adapter(one.weights, {}) for one in self._sets)
+        if self.base is None and has_adapter and Path(str(given)).is_dir():
             self.base = Suspect(str(given), from_checkpoint(built.state_dict()))
         runnable: list[Queryable] = []
         for copy in self.copies(float_shapes(built)):
