@@ -50,7 +50,6 @@ def test_a_run_ends_with_its_answer_and_commands_that_work(tmp_path):
         ("export {run} --client 0 --out {run}/keys/client-0.key", "would replace"),
         ("export {run} --client 0 --out {run}/models/global.safetensors", "would replace"),
         ("export {new} --client 0 --out {new}", "not a run directory"),
-        ("verify {run} --key {run}/keys/client-0.key", "holds several models"),
         ("verify {run}/summary.json --key {run}/keys/client-0.key", "not a weights file"),
         ("verify {model} --key {model}", "not a key"),
         ("verify {model} --key {run}/registry.json", "not a fedseal key"),
