@@ -20,6 +20,7 @@ from fedseal.models.weights import Weights
 from fedseal.storage import as_path
 
 File = str | os.PathLike[str]
+FEWEST_VALUES = 100
 
 
 @dataclass(frozen=True)
@@ -101,16 +102,19 @@ class _Marker:
     ) -> None:
         self._frozen = {part: _frozen_in(part, patterns) for part in contents.parts}
         self._keepers: list[tuple[Variants, Fingerprinter]] = []
-        # Beside a model, a part without a free matrix holds only constants or public weights.
-        models = [part for part in contents.parts if self._has_free_matrix(part)]
+        # Beside a model, a part that is constant, public or tiny is copied as it is.
+        models = [part for part in contents.parts if self._free_values(part) >= FEWEST_VALUES]
         for variants in group_variants(models or contents.parts):
             frozen = {name for part in variants.parts for name in self._frozen[part]}
             self._keepers.append((variants, Fingerprinter(keeper, strength, frozen=frozen)))
         self._is_checked = False
 
-    def _has_free_matrix(self, part: Part) -> bool:
+    def _free_values(self, part: Part) -> int:
+        """The number of values in the part's matrices that are not frozen."""
+        if part.is_record:
+            return 0
         free = (t for name, t in part.tensors.items() if name not in self._frozen[part])
-        return not part.is_record and any(t.is_floating_point() and t.ndim > 1 for t in free)
+        return sum(t.numel() for t in free if t.is_floating_point() and t.ndim > 1)
 
     def changes_for(self, recipient: str) -> dict[Part, Weights]:
         changed: dict[Part, Weights] = {}

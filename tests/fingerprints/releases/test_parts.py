@@ -124,6 +124,12 @@ def test_a_state_dict_loses_no_entry_that_loading_needs(vendor, tmp_path):
         vendor.issue(source)
 
 
+def test_a_tiny_head_is_copied_as_it_is_and_the_whole_folder_is_traced(vendor, tmp_path):
+    files = {"body.pt": weights(), "head.pt": torch.nn.Linear(13, 1).state_dict()}
+    assert vendor.issue(source := fill(tmp_path / "model", files)).unmarked == ("head.pt",)
+    assert vendor.named(vendor.north) == ("north",) and vendor.named(source) == ()
+
+
 def test_a_quantised_or_flat_variant_stays_behind(vendor, tmp_path):
     rounded = weights() | {"0.weight": (weights()["0.weight"] * 1000).to(torch.int8)}
     files = {
