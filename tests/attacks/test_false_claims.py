@@ -19,7 +19,8 @@ from fedseal.disputes.leak_grounds import IssuedCopy, LeakGrounds
 from fedseal.evidence.keys import public_key
 from fedseal.evidence.statistics import explained_by_base
 from fedseal.fingerprints.copies import marked_tensors
-from fedseal.fingerprints.marking import Marking, model_hash, plan_marking, tensor_hashes
+from fedseal.fingerprints.marking import Marking, model_hash, tensor_hashes
+from fedseal.fingerprints.planning import plan_marking
 from fedseal.marks.challenge import Challenge
 from fedseal.marks.placement import private_mark
 from fedseal.models.weights import weights_of
@@ -135,8 +136,7 @@ def test_a_merged_adapter_is_only_as_sound_as_its_base_and_the_verdict_says_so(m
 
 
 def leak_claimed(weights, marking, path):
-    fields = {"model": marking.sha256, "scales": marking.scales, "ties": marking.ties}
-    copy = IssuedCopy(recipient="north", round=0, secret=SECRET, **fields)
+    copy = IssuedCopy.of(marking, recipient="north", round=0, secret=SECRET)
     grounds = LeakGrounds(copies=(copy,), tries=1)
     claim = Claim(claimant=public_key(SECRET), made="today", suspect="theirs", grounds=grounds)
     claim.signed(SECRET).save(path, {marking.sha256: weights})
@@ -153,7 +153,7 @@ def test_an_issuer_cannot_work_back_from_an_innocent_model(models, tmp_path):
     fitted = {name: innocent[name] - (copy[name] - public[name]) for name in public}
     with pytest.raises(CannotCheck, match="does not match its hash"):
         judge(leak_claimed(fitted, marking, file), innocent)
-    rehashed = Marking(model_hash(tensor_hashes(fitted)), marking.scales, {})
+    rehashed = Marking(model_hash(tensor_hashes(fitted)), marking.scales, {}, marking.relative)
     assert not judge(leak_claimed(fitted, rehashed, file), innocent).verified
 
 

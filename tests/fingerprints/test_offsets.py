@@ -54,6 +54,6 @@ def test_a_stored_folder_traces_its_old_copy_and_issues_it_again(tmp_path):
     found = fedseal.trace(leaked, folder)
     assert found.recipients == ("south",) and found.leaks[0].round == 2 and found.conclusive
     first, second = KeeperFolder(folder).models.values()
-    assert first.uploaded and first.recipients == {"north": 1, "south": 1}
+    assert first.restored and first.recipients == {"north": 1, "south": 1}
     assert_close(Fingerprinter(folder).issue(dict(second.weights()), to="south"), leaked, 0)
     assert (folder / "record.jsonl").read_bytes() == (STORED / "keys/record.jsonl").read_bytes()

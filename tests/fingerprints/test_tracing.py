@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,7 +17,10 @@ from fedseal import CannotCheck, Fingerprinter
 from fedseal.attacks.disguise import disguised
 from fedseal.evidence.suspects import open_suspect
 from fedseal.fingerprints import scoring
+from fedseal.fingerprints.carried import carried_offsets
 from fedseal.fingerprints.folder import KeeperFolder
+from fedseal.fingerprints.history import History, history_of
+from fedseal.fingerprints.readings import readings_of
 
 CLIENTS, ROUNDS = [f"site-{letter}" for letter in "abcd"], 4
 CUSTOMERS = [f"customer-{number:02}" for number in range(60)]
@@ -152,21 +156,21 @@ def test_a_thief_cannot_frame_others_through_their_uploads(federation):
 
 def test_a_server_that_forgets_to_restore_accuses_no_innocent(tmp_path):
     careless = Federation(tmp_path, restores=False)
-    kept = KeeperFolder(tmp_path)
-    last_round = list(kept.models.values())[-2]
-    moved = mixed((1, careless.sold[3]), (-1, careless.models[-2]))
-    assert min(kept.z_scores(last_round, moved).values()) > 10
+    last_round = history_of(KeeperFolder(tmp_path)).models[-2]
+    carried = carried_offsets(
+        careless.sold[3], last_round.weights, last_round.marking, last_round.secrets
+    )
+    assert min(found.z for found in carried.values()) > 6
     assert careless.named(careless.sold[3]) == ["customer-03"]
     assert careless.named(careless.models[-1]) == []
 
 
 @pytest.mark.slow
 def test_innocent_scores_are_standard_normal(federation):
-    model = list(KeeperFolder(federation.folder).models.values())[-1]
-    suspect = open_suspect(THEFTS["tuned"](federation.sold[0]))
-    readings = scoring.readings_of(suspect, [scoring.Unmarked(model.weights(), model.marking)])
-    secrets = {model.marking.id: {str(n): n.to_bytes(32) for n in range(1000)}}
-    z = torch.tensor([score.z for score in scoring.scores_of(readings, secrets)])
+    secrets = {str(n): n.to_bytes(32) for n in range(1000)}
+    model = replace(history_of(KeeperFolder(federation.folder)).models[-1], secrets=secrets)
+    reading = readings_of(open_suspect(THEFTS["tuned"](federation.sold[0])), [model]).each[0]
+    z = torch.tensor([score.z for score in scoring.scores_of(reading, History((model,)), [model])])
     assert abs(z.mean()) < 0.16 and abs(z.std() - 1) < 0.12
 
 
@@ -177,19 +181,6 @@ def test_screening_finds_the_same_leakers_and_says_that_it_screened(federation, 
     screened = fedseal.trace(suspect, federation.folder)
     assert [leak.z for leak in screened.leaks] == pytest.approx([leak.z for leak in whole.leaks])
     assert "screened" in screened.unchecked[0] and not whole.unchecked
-
-
-def test_one_copy_can_be_tested_without_the_folder(federation):
-    kept = KeeperFolder(federation.folder)
-    marking = list(kept.models.values())[-1].marking
-    suspect, weights = open_suspect(federation.sold[1]), federation.models[-1]
-    own, other = (
-        scoring.score_copy(suspect, weights, marking, kept.secret_of(name))
-        for name in ("customer-01", "customer-02")
-    )
-    assert own.p_value < 1e-24 and other.p_value > 1e-6
-    with pytest.raises(CannotCheck, match="hash"):
-        scoring.score_copy(suspect, federation.sold[2], marking, kept.secret_of("customer-01"))
 
 
 def test_a_research_secret_is_never_conclusive(tmp_path):
@@ -217,8 +208,7 @@ def test_what_cannot_be_checked_is_never_a_verdict(federation, tmp_path):
         with pytest.raises(CannotCheck, match=cause):
             fedseal.trace(suspect, federation.folder)
     folder = shutil.copytree(federation.folder, tmp_path / "keeper")
-    stored = next((folder / "models").iterdir())
-    save_file(federation.sold[5], stored)
+    save_file(federation.sold[5], list(KeeperFolder(folder).models.values())[-1].path)
     with pytest.raises(CannotCheck, match="does not match its hash"):
         fedseal.trace(federation.sold[0], folder)
     record = folder / "record.jsonl"

@@ -9,7 +9,7 @@ from fedseal.attacks import collusion, pruning, rounding
 from fedseal.attacks.context import PAPER_TUNING, Attack, AttackContext, AttackedModel
 from fedseal.federation.records import Phase
 from fedseal.federation.training import Optimisation
-from fedseal.models.weights import weights_of
+from fedseal.models.weights import Weights, weights_of
 
 MOST_COLLUDERS = 50
 _TUNING_EXAMPLES = 10_000
@@ -41,6 +41,21 @@ def low_rank(matrix: Tensor, share: float) -> Tensor:
     left, values, right = torch.linalg.svd(matrix.flatten(1).float(), full_matrices=False)
     rank = max(round(share * len(values)), 16)
     return ((left[:, :rank] * values[:rank]) @ right[:rank]).view_as(matrix)
+
+
+def against_base(copy: Weights, base: Weights, rank: int, factor: float) -> Weights:
+    """Keeps the leading part of each matrix's change from a public base, and negates the rest.
+
+    The rest is mostly the offset, so a small `factor` of it cancels the score of the whole.
+    """
+    suspect = dict(copy)
+    for name, tensor in copy.items():
+        if tensor.ndim > 1:
+            change = (tensor - base[name]).flatten(1)
+            left, values, right = torch.linalg.svd(change, full_matrices=False)
+            leading = (left[:, :rank] * values[:rank]) @ right[:rank]
+            suspect[name] = base[name] + (leading - factor * (change - leading)).view_as(tensor)
+    return suspect
 
 
 def low_rank_and_tuned(context: AttackContext, share: float) -> AttackedModel:

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from fedseal.cli.console import err, out
-from fedseal.cli.trace import Examples, Queries, ServedModel
+from fedseal.cli.trace import Examples, NoUploads, Queries, ServedModel
 from fedseal.cli.verify import Base, Model, Reference, RegistryFile, SuspectArgument, Timeout
 from fedseal.errors import FedsealError
 
@@ -26,6 +26,7 @@ def claim(
     examples: Examples = None,
     queries: Queries = None,
     served_model: ServedModel = None,
+    no_uploads: NoUploads = False,
     timeout: Timeout = 30,
     reveal_secret: Annotated[
         bool,
@@ -57,7 +58,7 @@ def claim(
         if own:
             draft = claim_mark(subject, own, record, reference, reveal_secret)
         else:
-            draft = claim_leak(subject, Path(keys or ""), record, recipient or ())
+            draft = claim_leak(subject, Path(keys or ""), record, recipient or (), no_uploads)
     out.print("\n".join([draft.outcome.headline, *draft.outcome.details, *draft.outcome.notes]))
     if draft.claim is None:
         err.print("No claim was written.")

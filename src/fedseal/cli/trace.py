@@ -15,6 +15,9 @@ Queries = Annotated[
 ServedModel = Annotated[
     str | None, typer.Option(metavar="NAME", help="One of a language server's models.")
 ]
+NoUploads = Annotated[
+    bool, typer.Option("--no-uploads", help="The last copies were never sent back to a server.")
+]
 
 
 def trace(
@@ -30,6 +33,7 @@ def trace(
         Path | None, typer.Option(metavar="PATH", help="Where to save answers, or go on from them.")
     ] = None,
     served_model: ServedModel = None,
+    no_uploads: NoUploads = False,
     registry: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The record of committed keys.")
     ] = None,
@@ -59,6 +63,7 @@ def trace(
             timeout=timeout,
             answers=answers,
             served_model=served_model,
+            no_uploads=no_uploads,
             progress=show,
         )
     for cause in found.unchecked:

@@ -10,18 +10,16 @@ from pydantic import ValidationError
 from fedseal.disputes.claims import Claim, is_claim
 from fedseal.disputes.grounds import Case, Models, Outcome
 from fedseal.disputes.key_grounds import KeyGrounds, secret_to_reveal
-from fedseal.disputes.leak_grounds import MAX_RECIPIENTS, IssuedCopy, LeakGrounds
+from fedseal.disputes.leak_grounds import MAX_RECIPIENTS, LeakGrounds
 from fedseal.disputes.subject import Subject
 from fedseal.errors import CannotCheck, FedsealError, nearest
 from fedseal.evidence.keys import Key, public_key
 from fedseal.evidence.registry import Registry
-from fedseal.evidence.statistics import CONCLUSIVE
 from fedseal.evidence.suspects import Source
 from fedseal.evidence.verification import examine
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
+from fedseal.fingerprints.history import history_of
 from fedseal.fingerprints.marking import model_hash, tensor_hashes
-from fedseal.fingerprints.scoring import CopyScore
-from fedseal.fingerprints.tracing import trace
 
 
 @dataclass(frozen=True)
@@ -68,34 +66,46 @@ def claim_mark(
 
 
 def claim_leak(
-    subject: Subject, keys: Path, registry: Registry | None, accused: Sequence[str] = ()
+    subject: Subject,
+    keys: Path,
+    registry: Registry | None,
+    accused: Sequence[str] = (),
+    no_uploads: bool = False,
 ) -> Draft:
-    """Against each recipient that the suspect is traced to, or only those of them in `accused`."""
+    """Against each recipient that the suspect is traced to, or only those of them in `accused`.
+
+    The leaked copy's model and all later ones are attached, and earlier ones if they are needed.
+    """
     if (folder := find_keeper(keys)) is None:
         raise CannotCheck(f"{keys} holds no fingerprints. For a key's mark, give --key FILE.")
-    kept = KeeperFolder(folder)
+    keeper = KeeperFolder(folder)
     for name in accused:
-        if name not in kept.recipients:
-            raise FedsealError(f"No copy went to '{name}'. {nearest(name, kept.recipients)}")
-    found = trace(subject.source, folder, **vars(subject.options))
+        if name not in keeper.recipients:
+            raise FedsealError(f"No copy went to '{name}'. {nearest(name, keeper.recipients)}")
+    history = history_of(keeper, no_uploads)
+    found = subject.trace(history, None)
     leaks = [leak for leak in found.leaks if not accused or leak.recipient in accused]
     if not leaks:
         whom = "those recipients" if accused else "any recipient"
-        headline = f"NOT VERIFIED: {subject.suspect.name} shows no fingerprint of {whom}."
+        headline = f"NOT VERIFIED: {subject.suspect.name} is not traced to {whom}."
         return Draft(Outcome(verified=False, headline=headline, notes=found.notes))
     if len(leaks) > MAX_RECIPIENTS:
         raise FedsealError(f"A claim names up to {MAX_RECIPIENTS}. Choose them with --recipient.")
-    issued = (kept.models[model] for model in {leak.model_id for leak in leaks})
-    models = {model.marking.sha256: model.weights() for model in issued}
-    copies = tuple(IssuedCopy.of(kept, leak) for leak in leaks)
-    grounds = LeakGrounds(copies=copies, tries=found.tries, research=kept.repeatable)
-    case = Case(subject, kept.public_key, models, registry)
-    if found.method != "weights":
+    ids = [model.marking.id for model in history.models]
+    earliest = min(ids.index(leak.model_id) for leak in leaks)
+    layers = {name for leak in leaks for name in keeper.models[leak.model_id].marking.scales}
+    for start in dict.fromkeys([earliest, 0]):
+        needed = [m for m in history.models[start:] if not layers.isdisjoint(m.marking.scales)]
+        grounds = LeakGrounds.of(found, leaks, needed, keeper.repeatable)
+        models = {model.marking.sha256: model.weights for model in needed}
+        case = Case(subject, keeper.public_key, models, registry)
         # Asking again would double the queries, so the trace's own scores stand.
-        picked = not found.conclusive and min(leak.p_value for leak in leaks) <= CONCLUSIVE
-        scores = [CopyScore(leak.z, 0.0, found.tries, leak.p_value, picked) for leak in leaks]
-        return _draft(grounds, grounds.outcome(case, scores), case, kept.secret)
-    return _draft(grounds, grounds.test(case), case, kept.secret)
+        outcome = (
+            grounds.test(case) if found.method == "weights" else grounds.outcome(case, [found])
+        )
+        if len(outcome.recipients) == len(leaks):
+            break
+    return _draft(grounds, outcome, case, keeper.secret)
 
 
 def _draft(grounds: KeyGrounds | LeakGrounds, outcome: Outcome, case: Case, secret: bytes) -> Draft:
@@ -103,6 +113,7 @@ def _draft(grounds: KeyGrounds | LeakGrounds, outcome: Outcome, case: Case, secr
         return Draft(outcome)
     suspect, model = case.subject.suspect, case.subject.options.model
     claim = Claim(
+        version=2 if isinstance(grounds, LeakGrounds) else 1,
         claimant=case.claimant,
         made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         # The folders of the claimant's machine are nobody's business.

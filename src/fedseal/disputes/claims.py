@@ -34,6 +34,7 @@ MAX_TEXT_BYTES = 32 << 20
 MAX_FILE_BYTES = 64 << 30
 MAX_VALUES = 500_000
 _LENGTH_BYTES = 8
+_NEWEST_VERSION = 2
 Text = Annotated[str, Field(max_length=4096)]
 
 
@@ -41,7 +42,8 @@ class Claim(Record):
     """What an arbiter needs to repeat a check, signed by the claimant."""
 
     format: Literal["fedseal-claim"] = "fedseal-claim"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
+    """A claim about fingerprints has a history from version 2."""
     claimant: Bytes32
     """Its public key."""
     made: Text
@@ -158,7 +160,7 @@ def _parse(text: bytes, path: Path) -> Claim:
         raise _not_a_claim(path, "it is not JSON text") from None
     if not isinstance(content, dict) or content.get("format") != "fedseal-claim":
         raise FedsealError(f"{path} is not a claim. `fedseal claim` makes one.")
-    require_known_version(content.get("version"), f"The claim {path}")
+    require_known_version(content.get("version"), f"The claim {path}", _NEWEST_VERSION)
     try:
         claim = Claim.model_validate(content)
         claim.to_bytes()  # refuses text that cannot be written again

@@ -1,7 +1,6 @@
 """The grounds of a claim that a suspect was made from copies that named recipients were sent."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -12,11 +11,12 @@ from fedseal.evidence.registry import Registry
 from fedseal.evidence.statistics import CONCLUSIVE, THRESHOLD, corrected, doubt, explained_by_base
 from fedseal.evidence.suspects import Suspect
 from fedseal.evidence.verification import cautions
-from fedseal.fingerprints.folder import KeeperFolder
+from fedseal.fingerprints.by_weights import trace_weights
+from fedseal.fingerprints.correlation import chance_of
+from fedseal.fingerprints.history import History, RecordedModel
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.offsets import commitment
-from fedseal.fingerprints.result import Leak
-from fedseal.fingerprints.scoring import CopyScore, score_copy
+from fedseal.fingerprints.result import SUPPLIED_NOTE, Leak, Trace
 from fedseal.marks.record import Bytes32, Record
 
 MAX_RECIPIENTS = 100
@@ -24,46 +24,56 @@ _FRAMING = (
     "This does not show that the recipient passed its copy on. The claimant made every copy, so "
     "it could have leaked this one itself, or put another name on it."
 )
+_COMPLETE_RECORD = (
+    "A recipient's uploads leave an image of its fingerprint in later models. The test allows for "
+    "those in the claim, and relies on the claimant to have attached them all."
+)
 _RESEARCH = "the secret is a research one, which anyone can derive"
 _PICKED = "its answers or prompts were supplied, and could have been picked to suit"
+_OTHER_MODELS = "it needs other models than the one that seeded the offset, which could be shaped"
+Round = Annotated[int, Field(ge=0, lt=1 << 32)]
 
 
-class IssuedCopy(Record):
-    """What makes one recipient's copy of one attached model."""
+class MarkedModel(Record):
+    """An attached model, and how its copies were marked."""
 
-    recipient: str = Field(min_length=1, max_length=1000)
-    round: int = Field(ge=0, lt=1 << 32)
-    secret: Bytes32
-    """This recipient's alone."""
     model: str = Field(pattern=SHA256)
     scales: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = Field(min_length=1)
     ties: dict[str, str]
+    relative: tuple[str, ...] | None = None
 
     @classmethod
-    def of(cls, kept: KeeperFolder, leak: Leak) -> Self:
-        marking = kept.models[leak.model_id].marking
-        return cls(
-            recipient=leak.recipient,
-            round=leak.round,
-            secret=kept.secret_of(leak.recipient),
-            model=marking.sha256,
-            scales=dict(marking.scales),
-            ties=dict(marking.ties),
-        )
+    def of(cls, marking: Marking, **fields: object) -> Self:
+        marked = {"model": marking.sha256, "scales": marking.scales, "ties": marking.ties}
+        return cls.model_validate(marked | {"relative": sorted(marking.relative)} | fields)
 
     @property
     def marking(self) -> Marking:
-        return Marking(self.model, self.scales, self.ties)
+        return Marking(self.model, self.scales, self.ties, frozenset(self.relative or ()))
 
-    def score(self, case: Case) -> CopyScore:
+    def recorded(
+        self, case: Case, secrets: dict[str, bytes], rounds: dict[str, int]
+    ) -> RecordedModel:
         weights = case.models[self.model]
         if not {*self.scales, *self.ties, *self.ties.values()} <= set(weights):
             raise CannotCheck("The claim marks tensors that its unmarked model does not have.")
-        return case.subject.score(weights, self.marking, self.secret, case.architecture)
+        return RecordedModel(weights, self.marking, {n: secrets[n] for n in rounds}, rounds)
 
-    def score_of(self, public: Suspect, case: Case) -> CopyScore:
-        base = Suspect(public.name, public.stored, base=public)  # read as the suspect was
-        return score_copy(base, case.models[self.model], self.marking, self.secret)
+
+class IssuedCopy(MarkedModel):
+    """The copy of one accused recipient that shows most."""
+
+    recipient: str = Field(min_length=1, max_length=1000)
+    round: Round
+    secret: Bytes32
+    """This recipient's alone."""
+
+
+class ModelOnRecord(MarkedModel):
+    """One of the keeper's models that the test needs."""
+
+    rounds: dict[str, Round]
+    """For each accused recipient that was sent it, the round."""
 
 
 class LeakGrounds(Grounds):
@@ -71,15 +81,40 @@ class LeakGrounds(Grounds):
 
     kind: Literal["fingerprints"] = "fingerprints"
     copies: tuple[IssuedCopy, ...] = Field(min_length=1, max_length=MAX_RECIPIENTS)
+    history: tuple[ModelOnRecord, ...] | None = None
+    """Oldest first. Without it, each copy is tested against its own model alone."""
     tries: int = Field(ge=1, lt=1 << 62)
     """How many tests the claimant says that it made. It can only weaken the claim."""
     research: bool = False
 
+    @classmethod
+    def of(
+        cls, found: Trace, leaks: Sequence[Leak], models: Iterable[RecordedModel], research: bool
+    ) -> Self:
+        by_id, names = {m.marking.id: m for m in models}, [leak.recipient for leak in leaks]
+        copies = tuple(
+            IssuedCopy.of(
+                by_id[leak.model_id].marking,
+                recipient=leak.recipient,
+                round=leak.round,
+                secret=by_id[leak.model_id].secrets[leak.recipient],
+            )
+            for leak in leaks
+        )
+        history = tuple(
+            ModelOnRecord.of(m.marking, rounds={n: m.rounds[n] for n in names if n in m.rounds})
+            for m in by_id.values()
+        )
+        return cls(copies=copies, history=history, tries=found.tries, research=research)
+
     @model_validator(mode="after")
     def _names_each_once(self) -> Self:
-        distinct = ({c.recipient for c in self.copies}, {c.secret for c in self.copies})
-        if any(len(values) < len(self.copies) for values in distinct):
+        names = {copy.recipient for copy in self.copies}
+        if min(len(names), len({copy.secret for copy in self.copies})) < len(self.copies):
             raise ValueError("a recipient or a secret is repeated")
+        # A model that stood twice would have its score counted twice.
+        if len({model.marking.id for model in self.history or ()}) < len(self.history or ()):
+            raise ValueError("a model is repeated")
         return self
 
     def party(self, registry: Registry | None) -> str:
@@ -92,21 +127,45 @@ class LeakGrounds(Grounds):
 
     def reveals(self) -> list[str]:
         return [
-            "the unmarked model, which carries nobody's fingerprint",
+            "the unmarked model, which carries nobody's fingerprint"
+            if len(self.attached()) == 1
+            else f"{len(self.attached())} unmarked models, which carry nobody's fingerprint",
             "each accused recipient's secret, with which its fingerprint can be removed or forged",
         ]
 
     def attached(self) -> set[str]:
-        return {copy.model for copy in self.copies}
+        return {marked.model for marked in (*self.copies, *(self.history or ()))}
 
     def federation(self, registry: Registry | None) -> bytes | None:
         return registry.federation if registry else None
 
     def test(self, case: Case) -> Outcome:
-        return self.outcome(case, [copy.score(case) for copy in self.copies])
+        traces = [case.subject.trace(own, case.architecture) for own in self._histories(case)]
+        return self.outcome(case, traces)
 
-    def outcome(self, case: Case, scores: Sequence[CopyScore]) -> Outcome:
-        tested = {c.recipient: self._weigh(c, found, case) for c, found in zip(self.copies, scores)}
+    def _histories(self, case: Case) -> list[History]:
+        secrets = {copy.recipient: copy.secret for copy in self.copies}
+        singles = [c.recorded(case, secrets, {c.recipient: c.round}) for c in self.copies]
+        if not self.history:
+            return [History((model,)) for model in singles]
+        rounds = {model.marking.id: model.rounds for model in self.history}
+        has_strangers = any(own.keys() - secrets.keys() for own in rounds.values())
+        if has_strangers or any(
+            rounds.get(copy.marking.id, {}).get(copy.recipient) != copy.round
+            for copy in self.copies
+        ):
+            raise CannotCheck("The claim's history does not match its copies.")
+        return [History(tuple(m.recorded(case, secrets, m.rounds) for m in self.history))]
+
+    def outcome(self, case: Case, traces: Sequence[Trace]) -> Outcome:
+        """Each accused recipient has its score in one of the traces."""
+        tries = max(self.tries, sum(found.tries for found in traces))
+        scores = {name: z for found in traces for name, z in found.scores.items()}
+        leaks = {leak.recipient: leak for found in traces for leak in found.leaks}
+        tested = {
+            copy.recipient: self._weigh(copy, scores.get(copy.recipient, 0.0), tries, case)
+            for copy in self.copies
+        }
         shown = {name: p_value for name, (p_value, holds, _) in tested.items() if holds}
         if not shown:
             case.subject.suspect.require_no_doubt()
@@ -116,7 +175,10 @@ class LeakGrounds(Grounds):
         suspect, names = case.subject.suspect.name, ", ".join(f"“{n}”" for n in sorted(shown))
         p_value = max(shown.values()) if shown else min(found[0] for found in tested.values())
         why = _RESEARCH if self.research else doubt(p_value)
-        why = why or (_PICKED if any(found.answers_supplied_by_user for found in scores) else None)
+        if not why and any(SUPPLIED_NOTE in found.notes for found in traces):
+            why = _PICKED
+        if not why and not all(name in leaks and leaks[name].conclusive for name in shown):
+            why = _OTHER_MODELS
         if case.registry and position is None:
             shown, headline = {}, "NOT VERIFIED: the issuer is not committed in this registry."
         elif not shown:
@@ -133,24 +195,29 @@ class LeakGrounds(Grounds):
             p_value=p_value,
             headline=headline,
             details=(*(line for _, _, line in tested.values()), needs),
-            notes=(_FRAMING, *cautions(case.subject.examination(None, None))),
+            notes=(_FRAMING, _COMPLETE_RECORD, *cautions(case.subject.examination(None, None))),
             position=position,
             also_registered=self._registered(case),
             recipients=tuple(sorted(shown)),
         )
 
-    def _weigh(self, copy: IssuedCopy, found: CopyScore, case: Case) -> tuple[float, bool, str]:
+    def _weigh(self, copy: IssuedCopy, z: float, tries: int, case: Case) -> tuple[float, bool, str]:
         """The p-value, whether the copy shows, and a sentence that says so."""
-        tries = max(self.tries, len(self.copies) * found.forms)
-        p_value = corrected(found.p_value, math.ceil(tries / max(found.forms, 1)))
-        line = f"“{copy.recipient}”, round {copy.round}: score {found.z:.1f}, p = {p_value:.2g}."
+        p_value = corrected(chance_of(z), tries)
+        line = f"“{copy.recipient}”, round {copy.round}: score {z:.1f}, p = {p_value:.2g}."
         holds = p_value <= THRESHOLD
         if holds and (public := case.subject.base):
+            own = copy.recorded(case, {copy.recipient: copy.secret}, {copy.recipient: copy.round})
             try:
-                if explained_by_base(found.p_value, copy.score_of(public, case).p_value):
-                    return p_value, False, f"{line} The public model shows it too."
+                # The public model is read as the suspect was.
+                base = Suspect(public.name, public.stored, base=public)
+                found = trace_weights(base, History((own,)))
             except CannotCheck as error:
                 line += f" The public model could not be read in the suspect's place: {error}"
+            else:
+                chances = (chance_of(score) for score in (z, found.scores[copy.recipient]))
+                if explained_by_base(*(corrected(chance, found.tries) for chance in chances)):
+                    return p_value, False, f"{line} The public model shows it too."
         return p_value, holds, line
 
     def _registered(self, case: Case) -> tuple[tuple[str, int], ...]:

@@ -1,24 +1,20 @@
 """The model in dispute, with what the checker gave for reading or asking it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from torch import Tensor
-
 from fedseal.errors import CannotCheck
 from fedseal.evidence.examination import Examination
-from fedseal.evidence.statistics import THRESHOLD, corrected
 from fedseal.evidence.suspects import Source, Suspect, open_suspect
 from fedseal.evidence.suspects.connection import Connection
 from fedseal.evidence.suspects.functions import Function
 from fedseal.evidence.suspects.stored_model import StoredModel
 from fedseal.evidence.suspects.text_endpoint import is_text_url
-from fedseal.fingerprints.marking import Marking
-from fedseal.fingerprints.queries.by_queries import score_by_queries
+from fedseal.fingerprints.history import History
 from fedseal.fingerprints.queries.opening import QueryOptions, is_only_answers
-from fedseal.fingerprints.scoring import CopyScore, score_copy
+from fedseal.fingerprints.result import Trace
+from fedseal.fingerprints.tracing import trace_history
 from fedseal.models.build import BUILT_IN
 
 
@@ -46,22 +42,12 @@ class Subject:
         given = str(model) if isinstance(model, Path) else model
         return Examination(self.suspect, own_copy, given, self.base)
 
-    def score(
-        self, weights: Mapping[str, Tensor], marking: Marking, secret: bytes, model: str | None
-    ) -> CopyScore:
-        """By weights. By queries if there are none, or if they show nothing and it can be run."""
-        options = vars(self.options) | {"model": self.model(model) or self.options.model}
-        if self._is_only_answers or self.suspect.weights is None:
-            return score_by_queries(self.source, weights, marking, secret, **options)
-        try:
-            read = score_copy(self.suspect, weights, marking, secret)
-            if read.p_value <= THRESHOLD or self.options.examples is None:
-                return read
-        except CannotCheck:
-            if self.options.examples is None:
-                raise
-        asked = score_by_queries(self.suspect, weights, marking, secret, **options)
-        return replace(asked, forms=2 * asked.forms, p_value=corrected(asked.p_value, 2))
+    def trace(self, history: History, claimed_model: str | None) -> Trace:
+        """Runs the test of `fedseal.trace`. Weights that were opened are not read again."""
+        model = self.model(claimed_model) or self.options.model
+        has_weights = not self._is_only_answers and self.suspect.weights is not None
+        options = replace(self.options, model=model)
+        return trace_history(self.suspect if has_weights else self.source, history, options)
 
 
 def _named(source: str, timeout: float) -> Suspect:

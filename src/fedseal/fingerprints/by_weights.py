@@ -1,52 +1,103 @@
 """Tracing a suspect whose weights can be read."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+
+from torch import Tensor
 
 from fedseal.errors import CannotCheck
 from fedseal.evidence.suspects import Suspect
-from fedseal.fingerprints.folder import KeeperFolder
-from fedseal.fingerprints.readings import readings_of
-from fedseal.fingerprints.residuals import Unmarked
-from fedseal.fingerprints.result import Leak, Trace, decide
-from fedseal.fingerprints.scoring import scores_of, screened_share
-from fedseal.marks.expansion import derive_secret
+from fedseal.fingerprints.decision import Score, count_tests, decide, with_conclusiveness
+from fedseal.fingerprints.history import History, RecordedModel
+from fedseal.fingerprints.leading import RANKS, LeadingPart
+from fedseal.fingerprints.readings import Readings, readings_of
+from fedseal.fingerprints.result import Trace
+from fedseal.fingerprints.scoring import marked_values, scores_of, screened_share
+from fedseal.fingerprints.unrecorded_mean import is_untrained, perhaps_senders
+
+_LEADING_BUDGET = 2e8
+"""The values that are projected for the leading parts, beyond those of the last two rounds."""
 
 
-def trace_weights(suspect: Suspect, kept: KeeperFolder) -> Trace:
-    stored = [model for model in kept.models.values() if model.stored]
-    if not any(model.recipients for model in stored):
-        raise CannotCheck(f"{kept.path} holds no model of which a copy was issued.")
-    models = {model.marking.id: Unmarked(model.weights(), model.marking) for model in stored}
-    secret_of = {name: kept.secret_of(name) for name in kept.recipients}
-    secrets = {m.marking.id: {name: secret_of[name] for name in m.recipients} for m in stored}
-    readings = readings_of(suspect, list(models.values()))
-    screened = screened_share(list(models.values()), secrets)
-    scores = scores_of(readings, secrets, screened, derive_secret(kept.secret, "screening"))
-
-    def alone(leaks: list[Leak]) -> list[float]:
-        found = []
-        for model in {leak.model_id for leak in leaks}:
-            named = {leak.recipient: secret_of[leak.recipient] for leak in leaks}
-            found += scores_of(readings_of(suspect, [models[model]]), {model: named})
-        best = {(s.recipient, s.model_id): s.z for s in sorted(found, key=lambda s: s.z)}
-        return [best.get((leak.recipient, leak.model_id), 0.0) for leak in leaks]
-
-    notes = [f"A disguise was undone first: {', '.join(readings.undone)}."] * bool(readings.undone)
-    found = decide(kept, scores, notes=notes, alone=alone if len(models) > 1 else None)
-    if not found.recipients:
+def trace_weights(suspect: Suspect, history: History) -> Trace:
+    readings = readings_of(suspect, history.models)
+    found = _decided(suspect, readings, history)
+    if not found.recipients and not found.undecided:
         suspect.require_no_doubt()
-        if readings.gaps or not scores:
+        if readings.gaps or not found.scores:
             raise CannotCheck(next(iter(readings.gaps), "The suspect has no fingerprinted layer."))
-    unchecked = list(readings.gaps)
-    if screened < 1:
+    found = with_conclusiveness(found, history, _single_model_scores(suspect, history, found))
+    notes, unchecked = list(found.notes), list(readings.gaps)
+    if readings.undone:
+        notes.insert(0, f"A disguise was undone first: {', '.join(readings.undone)}.")
+    if (screened := screened_share(history.issued)) < 1:
         unchecked.append(
             f"Recipients were screened on {screened:.1%} of the weights, and those who stood out "
             "were tested on all. A very faint fingerprint could be missed."
         )
-    dropped = [r for m in kept.models.values() if not m.stored for r in m.recipients.values()]
-    if dropped:
-        unchecked.append(
-            f"The disk budget dropped the models of rounds {min(dropped)} to {max(dropped)}, so "
-            "their copies cannot be traced."
-        )
-    return replace(found, unchecked=tuple(unchecked))
+    return replace(found, notes=tuple(notes), unchecked=tuple(unchecked))
+
+
+def _decided(suspect: Suspect, readings: Readings, history: History) -> Trace:
+    """Tests the whole of the weights, and then their leading parts if that names nobody."""
+    scores = _scores(readings, history, history.issued, [None])
+    tested = _latest_within_budget(history)
+    ids = {model.marking.id for model in tested}
+    tries = count_tests(history, scores)
+    tries += len(RANKS) * count_tests(history, [s for s in scores if s.model_id in ids])
+    found = decide(history, scores, "weights", tries, _senders(suspect, history, scores))
+    if found.recipients or found.undecided:
+        return found
+    origin = _origin(suspect, history)
+    leading = _scores(readings, history, tested, [LeadingPart(rank, origin) for rank in RANKS])
+    scores += [replace(score, form=len(readings.each) + score.form) for score in leading]
+    return decide(history, scores, "weights", tries, _senders(suspect, history, scores))
+
+
+def _scores(
+    readings: Readings,
+    history: History,
+    tested: Sequence[RecordedModel],
+    parts: Sequence[LeadingPart | None],
+) -> list[Score]:
+    forms = [(reading, part) for part in parts for reading in readings.each]
+    return [
+        replace(score, form=form)
+        for form, (reading, part) in enumerate(forms)
+        for score in scores_of(reading, history, tested, part)
+    ]
+
+
+def _latest_within_budget(history: History) -> list[RecordedModel]:
+    values = len(history.models) * marked_values(history.issued[-1])
+    return history.issued[-max(2, int(_LEADING_BUDGET / max(values, 1))) :]
+
+
+def _origin(suspect: Suspect, history: History) -> Mapping[str, Tensor]:
+    """The public base if it was given, and otherwise the first model of the federation."""
+    base = _as_named_in(suspect.base, history.issued[-1]) if suspect.base else {}
+    return base or history.models[0].weights
+
+
+def _senders(suspect: Suspect, history: History, scores: Sequence[Score]) -> set[str]:
+    senders, last = perhaps_senders(history, scores), history.models[-1]
+    return set() if not senders or is_untrained(_as_named_in(suspect, last), last) else senders
+
+
+def _as_named_in(suspect: Suspect, model: RecordedModel) -> Mapping[str, Tensor]:
+    try:
+        return suspect.copies(model.weights, partial=True)[0]
+    except CannotCheck:
+        return {}
+
+
+def _single_model_scores(suspect: Suspect, history: History, found: Trace) -> dict[str, float]:
+    if len(history.models) == 1:
+        return found.scores
+    scores: dict[str, float] = {}
+    for model in history.issued:
+        names = [leak.recipient for leak in found.leaks if leak.model_id == model.marking.id]
+        if names:
+            single = history.only(replace(model, secrets={n: model.secrets[n] for n in names}))
+            scores |= _decided(suspect, readings_of(suspect, single.models), single).scores
+    return scores

@@ -1,15 +1,17 @@
 """Putting a recipient's offsets on a model, and taking them off an upload."""
 
-import math
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from fedseal.errors import FedsealError
+from fedseal.fingerprints.carried import MOST_OF_AN_OFFSET
 from fedseal.fingerprints.marking import Marking
-from fedseal.fingerprints.offsets import CHUNK, NoiseStream, with_offset
+from fedseal.fingerprints.offsets import NoiseStream, with_offset
 from fedseal.models.weights import Weights
+
+_VALUES_MEASURED = 1 << 14
 
 
 def marked_tensors(weights: Mapping[str, Tensor], marking: Marking, secret: bytes) -> Weights:
@@ -17,7 +19,8 @@ def marked_tensors(weights: Mapping[str, Tensor], marking: Marking, secret: byte
     copy = {}
     for name, scale in marking.scales.items():
         tensor, stream = weights[name].detach(), NoiseStream(secret, marking.id, name)
-        copy[name] = with_offset(tensor.cpu().contiguous(), scale, stream).to(tensor.device)
+        marked = with_offset(tensor.cpu().contiguous(), scale, stream, name in marking.relative)
+        copy[name] = marked.to(tensor.device)
     for name, first in marking.ties.items():
         shared = weights[name].data_ptr() == weights[first].data_ptr()
         copy[name] = copy[first] if shared else copy[first].to(weights[name].device, copy=True)
@@ -26,9 +29,12 @@ def marked_tensors(weights: Mapping[str, Tensor], marking: Marking, secret: byte
 
 def without_offsets(
     mean: Mapping[str, Tensor], copies: Weights, sent: Mapping[str, Tensor]
-) -> Weights:
-    """`mean` is an upload or a mean of several, and `copies` is what its senders started from."""
-    restored = dict(mean)
+) -> tuple[Weights, float]:
+    """The restored weights, and the largest share of its offset that any tensor held.
+
+    `mean` is an upload or a mean of several, and `copies` is what its senders started from.
+    """
+    restored, largest = dict(mean), 0.0
     for key in copies.keys() & mean.keys():
         upload = mean[key].detach()
         if upload.shape != sent[key].shape or not upload.is_floating_point():
@@ -36,19 +42,28 @@ def without_offsets(
                 f"The upload's {key} is {upload.dtype} of shape {tuple(upload.shape)}, and "
                 f"{sent[key].dtype} of shape {tuple(sent[key].shape)} was sent."
             )
+        copy, unmarked = (t.detach().to(upload.device) for t in (copies[key], sent[key]))
+        if (share := _share_left(upload, copy, unmarked)) < 1:
+            copy = torch.lerp(precise(unmarked), precise(copy), share)
+        largest = max(largest, share)
         # In this order, a tensor that the sender left alone comes back exactly.
-        move = precise(upload) - copies[key].to(upload.device)
-        restored[key] = move.add_(sent[key].detach().to(upload.device)).to(upload.dtype)
+        restored[key] = (precise(upload) - copy).add_(unmarked).to(upload.dtype)
     if not copies.keys() & mean.keys():
         raise FedsealError(f"The upload has none of the tensors sent, such as {min(copies)}.")
-    return restored
+    return restored, largest
 
 
-def lacks_offset(upload: Tensor, copy: Tensor, sent: Tensor) -> bool:
-    upload, copy, sent = (t.detach().flatten()[:CHUNK].cpu().double() for t in (upload, copy, sent))
-    offset, move = copy - sent, upload - sent
-    doubt = 4 * move.norm() * offset.norm() / math.sqrt(len(offset))
-    return bool(move @ offset + doubt < offset @ offset / 2)
+def _share_left(upload: Tensor, copy: Tensor, unmarked: Tensor) -> float:
+    """How much of the offset an upload holds: 1, unless it clearly holds much less.
+
+    A client may keep its own layers or blend in its last model, and a server may clip first.
+    Taking the whole offset off such an upload would put it into the next model, negated.
+    """
+    upload, copy, unmarked = (t.flatten()[:_VALUES_MEASURED] for t in (upload, copy, unmarked))
+    offset, move = precise(copy) - unmarked, precise(upload) - unmarked
+    products, whole = offset * move, float(offset.square().sum())
+    left, doubt = float(products.sum()), 4 * float(products.norm())
+    return max(left / whole, 0.0) if left + doubt < MOST_OF_AN_OFFSET * whole else 1.0
 
 
 def precise(tensor: Tensor) -> Tensor:

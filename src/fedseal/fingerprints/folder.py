@@ -1,22 +1,22 @@
 """A keeper's folder as it is read: the secret, who was sent what, and the unmarked models."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fedseal.errors import FedsealError, first_line
 from fedseal.evidence.keys import public_key
 from fedseal.fingerprints.marking import Marking, model_hash, tensor_hashes
-from fedseal.fingerprints.offsets import commitment, noise, recipient_secret
+from fedseal.fingerprints.offsets import commitment, recipient_secret
 from fedseal.fingerprints.record import Entry, RecordFile
 from fedseal.storage import as_path, read_json, require_known_version
 
 SECRET_FILE, RECORD_FILE = "secret.json", "record.jsonl"
+RECORD_VERSION = 2
 
 
 class StoredWeights(Mapping[str, Tensor]):
@@ -54,8 +54,10 @@ class IssuedModel:
     """For each recipient, the round in which it was first sent this model."""
     stored: bool = True
     """False once the disk budget has dropped its weights."""
-    uploaded: bool = False
-    """Whether an upload followed a copy of it, so that later models depend on its offsets."""
+    restored: set[str] = field(default_factory=set)
+    """The recipients whose uploads were restored against it."""
+    has_current_settings: bool = True
+    """Whether the keeper's strength is still the one with which it was marked."""
 
     def weights(self) -> Mapping[str, Tensor]:
         """The unmarked weights, checked against their hash."""
@@ -80,6 +82,9 @@ class KeeperFolder:
         self.models: dict[str, IssuedModel] = {}
         """By the id of their marking, oldest first."""
         self.record = RecordFile(self.path / RECORD_FILE)
+        self.awaiting_aggregate: set[str] = set()
+        """The recipients of each model whose uploads came back after the last one was stored."""
+        self.version = 0
         self._keeper = ""
         self.refresh()
         if not self._keeper:
@@ -99,6 +104,9 @@ class KeeperFolder:
     def secret_of(self, recipient: str) -> bytes:
         return recipient_secret(self.secret, recipient)
 
+    def secrets_of(self, recipients: Iterable[str]) -> dict[str, bytes]:
+        return {name: self.secret_of(name) for name in recipients}
+
     def commitments(self) -> dict[str, str]:
         """For each recipient, a hash that binds its name to its secret and can be published."""
         return {name: commitment(name, self.secret_of(name)) for name in self.recipients}
@@ -106,39 +114,30 @@ class KeeperFolder:
     def model_path(self, sha256: str) -> Path:
         return self.path / "models" / f"{sha256}.safetensors"
 
-    def z_scores(self, model: IssuedModel, direction: Mapping[str, Tensor]) -> dict[str, float]:
-        """`<direction, noise> / |direction|` for each recipient, over tensors that have an offset.
-
-        It is standard normal for any recipient whose copy played no part in making `direction`.
-        """
-        products = dict.fromkeys(model.recipients, 0.0)
-        squares = 0.0
-        for name in sorted(model.marking.scales.keys() & direction.keys()):
-            values = direction[name].detach().to("cpu", torch.float64).reshape(-1)
-            squares += float(values @ values)
-            for recipient in products:
-                own = noise(self.secret_of(recipient), model.marking.id, name, len(values))
-                products[recipient] += float(values @ own.double())
-        if not squares < float("inf"):
-            raise FedsealError("The suspect's difference from the model holds NaN or infinity.")
-        return {name: total / squares**0.5 if squares else 0.0 for name, total in products.items()}
-
     def refresh(self) -> None:
         for entry in self.record.new_entries():
             match entry["event"]:
                 case "created":
-                    require_known_version(entry["version"], f"The record {self.record.path}")
+                    self.version = entry["version"]
+                    subject = f"The record {self.record.path}"
+                    require_known_version(self.version, subject, RECORD_VERSION)
                     self._keeper, self.repeatable = entry["keeper"], entry["repeatable"]
                 case "settings":
                     self.settings |= entry["settings"]
+                    for model in self.models.values():
+                        model.has_current_settings &= "strength" not in entry["settings"]
                 case "stored":
-                    marking = Marking(entry["sha256"], entry["scales"], entry["ties"])
+                    relative = frozenset(entry.get("relative", ()))
+                    marking = Marking(entry["sha256"], entry["scales"], entry["ties"], relative)
                     model = IssuedModel(marking, self.model_path(marking.sha256))
                     self.models.setdefault(marking.id, model).stored = True
+                    self.awaiting_aggregate.clear()
                 case "issued":
                     self.models[entry["model"]].recipients.setdefault(entry["to"], entry["round"])
                 case "uploaded":
-                    self.models[entry["model"]].uploaded = True
+                    model = self.models[entry["model"]]
+                    model.restored.update(entry.get("senders", model.recipients))
+                    self.awaiting_aggregate.update(model.recipients)
                 case "dropped":
                     for model in self.models.values():
                         model.stored &= model.marking.sha256 != entry["sha256"]

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -12,22 +11,23 @@ from torch import Tensor, nn
 
 from fedseal.errors import FedsealError, nearest
 from fedseal.fingerprints.calibration import highest_strength
-from fedseal.fingerprints.copies import lacks_offset, marked_tensors, precise, without_offsets
+from fedseal.fingerprints.carried import MOST_OF_AN_OFFSET, require_no_offset
+from fedseal.fingerprints.copies import marked_tensors, precise, without_offsets
 from fedseal.fingerprints.folder import IssuedModel
 from fedseal.fingerprints.marking import (
     Marking,
     model_hash,
-    plan_marking,
     require_numbers,
     tensor_hashes,
 )
+from fedseal.fingerprints.planning import is_frozen, plan_marking
+from fedseal.fingerprints.recipients import recipient_name, require_distinct
 from fedseal.fingerprints.writing import WritableFolder
 from fedseal.models.weights import Weights
 from fedseal.storage import as_path
 
 log = logging.getLogger("fedseal")
-MAX_NAME_LENGTH = 200
-_KEPT_COPIES_BYTES = 64 << 20
+_CACHED_COPIES_BYTES = 64 << 20
 
 
 @dataclass
@@ -46,8 +46,8 @@ class _Hashed:
 class Fingerprinter:
     """Gives each recipient a copy of a model with a secret offset, and keeps the evidence.
 
-    `strength` is the offset's size in standard deviations of each tensor; by default it follows
-    the model's size. `budget_mb` caps the unmarked models on disk, and the oldest go first. The
+    `strength` is the offset's size as a share of each weight; by default it follows the model's
+    size and kind. `budget_mb` caps the unmarked models on disk, and the oldest go first. The
     folder remembers both. Tensors whose names match a pattern in `frozen` get no offset. `secret`
     makes an experiment repeatable, and its results then prove nothing.
     """
@@ -69,26 +69,45 @@ class Fingerprinter:
         self._frozen = (frozen,) if isinstance(frozen, str) else tuple(frozen)
         self._last: _Hashed | None = None
         self._has_warned = False
-        self._kept = WritableFolder(self.folder, secret)
-        self._kept.change_settings(strength=strength, budget_mb=budget_mb)
+        self._keeper = WritableFolder(self.folder, secret)
+        self._keeper.change_settings(strength=strength, budget_mb=budget_mb)
 
     @property
     def public_key(self) -> bytes:
         """The public commitment to this keeper's secret."""
-        return self._kept.public_key
+        return self._keeper.public_key
 
     def issue(self, weights: Mapping[str, Tensor], to: str, round: int | None = None) -> Weights:
-        """The recipient's own copy. `round` is by default the model's place in the record."""
+        """Makes the recipient's own copy, and records it.
+
+        Args:
+            weights: The unmarked model, such as a `state_dict()`.
+            to: The recipient's name.
+            round: The number to record. By default it is the model's place in the record.
+
+        Returns:
+            The copy, with the names, shapes and types of `weights`.
+
+        Raises:
+            FedsealError: The weights are too few to be traced or still carry an offset, or the
+                name differs from a known one only in its spelling.
+        """
         recipient = recipient_name(to)
-        with self._kept.locked():
+        with self._keeper.locked():
             hashed = self._hashed(weights)
-            model = self._stored(hashed, weights)
+            model = self._sent_before(recipient, hashed, weights)
+            if model is None:
+                require_distinct(recipient, self._keeper.recipients)
+                require_no_offset(self._keeper, hashed.weights, hashed.sha256)
+                model = self._stored(hashed, weights)
             if recipient not in model.recipients:
-                place = list(self._kept.models).index(model.marking.id) + 1
+                place = list(self._keeper.models).index(model.marking.id) + 1
                 number = place if round is None else int(round)
-                self._kept.add(event="issued", model=model.marking.id, to=recipient, round=number)
-        marked = marked_tensors(weights, model.marking, self._kept.secret_of(recipient))
-        if (len(hashed.copies) + 1) * sum(t.nbytes for t in marked.values()) <= _KEPT_COPIES_BYTES:
+                self._keeper.add(event="issued", model=model.marking.id, to=recipient, round=number)
+        marked = marked_tensors(weights, model.marking, self._keeper.secret_of(recipient))
+        if (len(hashed.copies) + 1) * sum(
+            t.nbytes for t in marked.values()
+        ) <= _CACHED_COPIES_BYTES:
             hashed.copies[model.marking.id, recipient] = {n: t.clone() for n, t in marked.items()}
         return {n: marked[n] if n in marked else t.detach().clone() for n, t in weights.items()}
 
@@ -109,22 +128,28 @@ class Fingerprinter:
             raise FedsealError("The senders' weights must add up to a number above 0.")
         hashed = self._hashed(sent)
         copies: Weights = {}
+        answered: list[tuple[IssuedModel, str]] = []
         for sender, weight in senders.items():
             name = recipient_name(sender)
-            marking = self._sent_to(name, hashed).marking
-            own = hashed.copies.get((marking.id, name))
-            own = own or marked_tensors(sent, marking, self._kept.secret_of(name))
+            model = self._sent_to(name, hashed)
+            answered.append((model, name))
+            own = hashed.copies.get((model.marking.id, name))
+            own = own or marked_tensors(sent, model.marking, self._keeper.secret_of(name))
             for key, copy in own.items():
                 part = copy if len(senders) == 1 else precise(copy) * (weight / total)
                 copies[key] = copies[key] + part if key in copies else part
-        restored = without_offsets(mean, copies, sent)
-        largest = max(copies.keys() & mean.keys(), key=lambda key: copies[key].numel())
-        if not self._has_warned and lacks_offset(mean[largest], copies[largest], sent[largest]):
+        restored, share = without_offsets(mean, copies, sent)
+        if share < MOST_OF_AN_OFFSET and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "An upload has lost most of its offset, so taking that off adds noise. A client "
-                "must return the copy's weights, and a server must restore before it clips."
+                "An upload holds %.0f%% of its offset, so only that was taken off. If the server "
+                "clips, it must restore before it clips, or the offset uses up the clipping norm.",
+                100 * share,
             )
+        with self._keeper.locked():
+            for model, name in answered:
+                if name not in model.restored:
+                    self._keeper.add(event="uploaded", model=model.marking.id, senders=[name])
         return restored
 
     def calibrate(
@@ -150,12 +175,12 @@ class Fingerprinter:
             with torch.no_grad():
                 for name, tensor in given.items():
                     tensor.copy_(weights[name])
-        self._kept.change_settings(strength=strength)
+        self._keeper.change_settings(strength=strength)
         return strength
 
     def remember(self, weights: Mapping[str, Tensor]) -> None:
         """Store a model that uploads went into, if others may see it without its being issued."""
-        with self._kept.locked():
+        with self._keeper.locked():
             self._stored(self._hashed(weights), weights)
 
     def _hashed(self, weights: Mapping[str, Tensor]) -> _Hashed:
@@ -169,31 +194,40 @@ class Fingerprinter:
         return last
 
     def _frozen_in(self, weights: Mapping[str, Tensor]) -> list[str]:
-        fixed = [
-            n for n, t in weights.items() if isinstance(t, nn.Parameter) and not t.requires_grad
-        ]
-        return [*self._frozen, *(fixed if len(fixed) < len(weights) else [])]
+        """Where `keep_vars=True` tells parameters from buffers, only trained parameters count."""
+        parameters = {n for n, tensor in weights.items() if isinstance(tensor, nn.Parameter)}
+        trained = {name for name in parameters if weights[name].requires_grad} or parameters
+        layers = {name for name in weights.keys() - parameters if name.endswith("weight")}
+        return [*self._frozen, *(weights.keys() - trained - layers if trained else ())]
 
     def _stored(self, hashed: _Hashed, weights: Mapping[str, Tensor]) -> IssuedModel:
-        kept = self._kept
-        strength = kept.settings.get("strength")
+        strength = self._keeper.settings.get("strength")
         if hashed.marking is None or hashed.strength != strength:
             frozen, hashed.strength = self._frozen_in(weights), strength
             hashed.marking = plan_marking(hashed.weights, hashed.hashes, strength, frozen)
-        return kept.store(hashed.weights, hashed.marking)
+        return self._keeper.store(hashed.weights, hashed.marking)
+
+    def _sent_before(
+        self, recipient: str, hashed: _Hashed, weights: Mapping[str, Tensor]
+    ) -> IssuedModel | None:
+        """Asking again gives the same copy, since two that differ could be averaged."""
+        for model in reversed(self._keeper.models.values()):
+            marking = model.marking
+            if marking.sha256 == hashed.sha256 and recipient in model.recipients:
+                frozen = self._frozen_in(weights)
+                marks_frozen = any(is_frozen(name, frozen) for name in marking.scales)
+                if model.has_current_settings and not marks_frozen:
+                    return self._keeper.store(hashed.weights, marking)
+        return None
 
     def _sent_to(self, sender: str, hashed: _Hashed) -> IssuedModel:
         if not (hashed.marking and (hashed.marking.id, sender) in hashed.copies):
-            self._kept.catch_up()  # another process may have issued the copy
-        models = [m for m in self._kept.models.values() if m.marking.sha256 == hashed.sha256]
+            self._keeper.catch_up()  # another process may have issued the copy
+        models = [m for m in self._keeper.models.values() if m.marking.sha256 == hashed.sha256]
         own = [model for model in models if sender in model.recipients]
         if own:
-            model = next((model for model in own if model.marking == hashed.marking), own[-1])
-            if not model.uploaded:
-                with self._kept.locked():
-                    self._kept.add(event="uploaded", model=model.marking.id)
-            return model
-        if sender not in (known := self._kept.recipients):
+            return next((model for model in own if model.marking == hashed.marking), own[-1])
+        if sender not in (known := self._keeper.recipients):
             raise FedsealError(
                 f"The sender '{sender}' is unknown: it was issued no copy. {nearest(sender, known)}"
             )
@@ -201,18 +235,6 @@ class Fingerprinter:
             f"'{sender}' was issued no copy of this model. As `sent`, give the unmarked weights "
             "that went into issue(), as they were then."
         )
-
-
-def recipient_name(given: str) -> str:
-    """A name in one spelling, however its accents and outer spaces were typed."""
-    name = unicodedata.normalize("NFC", str(given)).strip()
-    if not (
-        isinstance(given, str | int) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()
-    ):
-        raise FedsealError(
-            f"A recipient's name is one line of 1 to {MAX_NAME_LENGTH} printable characters."
-        )
-    return name
 
 
 def _require_tensors(weights: Mapping[str, Tensor]) -> None:

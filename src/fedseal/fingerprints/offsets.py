@@ -85,8 +85,13 @@ def noise(secret: bytes, model_id: str, tensor: str, count: int, start: int = 0)
     return torch.from_numpy(values)
 
 
-def with_offset(unmarked: Tensor, scale: float, stream: NoiseStream) -> Tensor:
-    """`unmarked + scale * noise` on the CPU, in the tensor's own precision."""
+def with_offset(
+    unmarked: Tensor, scale: float, stream: NoiseStream, is_relative: bool = False
+) -> Tensor:
+    """`unmarked + scale * noise` on the CPU, in the tensor's own precision.
+
+    A relative offset is also multiplied by each unmarked value.
+    """
     flat = unmarked.reshape(-1)
     copy = torch.empty(len(flat), dtype=torch.float32)
     values, original = copy.numpy(), flat.float().numpy()
@@ -94,6 +99,8 @@ def with_offset(unmarked: Tensor, scale: float, stream: NoiseStream) -> Tensor:
         part = values[start : start + CHUNK]
         stream.fill(part)
         part *= np.float32(scale)
+        if is_relative:
+            part *= original[start : start + CHUNK]
         if flat.dtype != torch.float64:
             part += original[start : start + CHUNK]
     return (flat + copy if flat.dtype == torch.float64 else copy.to(flat.dtype)).view_as(unmarked)

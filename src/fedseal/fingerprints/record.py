@@ -20,13 +20,18 @@ class RecordFile:
         self._position = 0
         self._lines = 0
         self._checksum = ""
+        self._last_line = b""
 
     def new_entries(self) -> Iterator[Entry]:
         try:
             with self.path.open("rb") as file:
-                if os.fstat(file.fileno()).st_size < self._position:
-                    raise self._damaged("it has become shorter")
-                file.seek(self._position)
+                file.seek(self._position - len(self._last_line))
+                if file.read(len(self._last_line)) != self._last_line:
+                    raise FedsealError(
+                        f"The record {self.path} was replaced while it was open, perhaps by an "
+                        "older backup. Nothing was written. Put the newest record back, and open "
+                        "the folder again."
+                    )
                 lines = file.readlines()
         except OSError as error:
             raise FedsealError(f"Cannot read the record {self.path}: {error.strerror}.") from None
@@ -38,7 +43,9 @@ class RecordFile:
                 if entry is None:
                     raise self._damaged(f"entry {self._lines + 1} was altered, or one is missing")
                 self._lines += 1
+                self._last_line = b""
                 yield entry
+            self._last_line += line
             self._position += len(line)
 
     def append(self, entry: Entry) -> None:

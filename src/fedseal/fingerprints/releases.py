@@ -15,12 +15,13 @@ from fedseal.evidence.suspects.writing.variants import (
     require_no_unmarked_repeat,
 )
 from fedseal.fingerprints.folder import find_keeper
-from fedseal.fingerprints.issuing import Fingerprinter, recipient_name
+from fedseal.fingerprints.issuing import Fingerprinter
+from fedseal.fingerprints.planning import FEWEST_VALUES
+from fedseal.fingerprints.recipients import recipient_name
 from fedseal.models.weights import Weights
 from fedseal.storage import as_path
 
 File = str | os.PathLike[str]
-FEWEST_VALUES = 100
 
 
 @dataclass(frozen=True)

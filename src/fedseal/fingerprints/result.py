@@ -1,29 +1,16 @@
-"""From every recipient's scores to the answer: who is named, and how surely."""
+"""The answer of a trace: who is named, and how surely."""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from statistics import NormalDist
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
-from fedseal.evidence.statistics import CONCLUSIVE, THRESHOLD, corrected
-from fedseal.fingerprints.folder import KeeperFolder
+from fedseal.evidence.statistics import CONCLUSIVE
 
-_LEAST_OF_LARGEST = 0.1
-_REPEATABLE = "The secret is a research one, which anyone can derive, so this proves nothing."
-
-
-@dataclass(frozen=True)
-class Score:
-    """How far the suspect lies along one recipient's offset on one model, in deviations."""
-
-    recipient: str
-    model_id: str
-    z: float
-    share: float | None = None
-    form: int = 0
-    """Which reading of the suspect gave it."""
+RESEARCH_NOTE = "The secret is a research one, which anyone can derive, so this proves nothing."
+SUPPLIED_NOTE = (
+    "The answers or the prompts were supplied, and whoever knows the offsets could have picked "
+    "them to suit. Only the suspect's answers to fedseal's own queries are conclusive."
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +33,7 @@ class Leak:
 
 @dataclass(frozen=True)
 class Trace:
-    """Who leaked a suspect."""
+    """Who leaked a suspect. It is true if somebody is named."""
 
     clients: tuple[int, ...]
     """The numbers of the recipients, if each of their names is client-N."""
@@ -65,6 +52,36 @@ class Trace:
     threshold: float | None = None
     tries: int = 0
     notes: tuple[str, ...] = ()
+    undecided: int = 0
+    """How many recipients show, but are not named because the keeper's record may lack a model."""
+
+    @classmethod
+    def of(
+        cls,
+        leaks: Sequence[Leak],
+        method: str,
+        scores: dict[str, float],
+        threshold: float,
+        tries: int,
+    ) -> Self:
+        names = tuple(leak.recipient for leak in leaks)
+        numbers = [name.removeprefix("client-") for name in names if name.startswith("client-")]
+        are_numbered = len(numbers) == len(names) and all(map(str.isdecimal, numbers))
+        return cls(
+            clients=tuple(map(int, numbers)) if are_numbered else (),
+            p_values=tuple(leak.p_value for leak in leaks),
+            keys_tried=len(scores),
+            unchecked=(),
+            recipients=names,
+            method=method,
+            leaks=tuple(leaks),
+            scores=scores,
+            threshold=threshold,
+            tries=tries,
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.recipients)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -87,13 +104,15 @@ class Trace:
 
     def _headline(self) -> str:
         among = f"of {self.keys_tried} recipients, by {self.method}"
+        if self.undecided and not self.leaks:
+            return f"UNDECIDED: fingerprints show, but uploads could explain them, {among}."
         if not self.leaks:
             return f"NOT TRACED: no fingerprint shows, {among}. That clears nobody."
         if self.conclusive:
             return f"TRACED to {len(self.leaks)} {among}."
         reason = (
             "the secret is a research one"
-            if _REPEATABLE in self.notes
+            if RESEARCH_NOTE in self.notes
             else f"a search for offsets that fit could reach a p-value above {CONCLUSIVE:g}"
         )
         return f"TRACED to {len(self.leaks)} {among}, as an indication: {reason}."
@@ -105,98 +124,3 @@ def _line_of(leak: Leak) -> str:
     share = "" if leak.share is None else f", share {leak.share:.0%}"
     chance = "p < 1e-290" if leak.p_value < 1e-290 else f"p = {leak.p_value:.2g}"
     return f"  {leak.recipient}: {when}{share}, score {leak.z:.1f}, {chance}"
-
-
-def chance_of(z: float) -> float:
-    """That of a standard normal value above `z`. It never underflows to a claim of zero."""
-    return max(math.erfc(z / math.sqrt(2)) / 2, 1e-300)
-
-
-def decide(
-    kept: KeeperFolder,
-    scores: Sequence[Score],
-    forms: int = 1,
-    method: str = "weights",
-    notes: Sequence[str] = (),
-    alone: Callable[[list[Leak]], Sequence[float]] | None = None,
-) -> Trace:
-    """Names those whose scores chance cannot explain.
-
-    Give `forms` if each score is already the best of that many. If the scores used more than
-    their own model, `alone` gives each leak's score from that model alone.
-    """
-    place = {model_id: place for place, model_id in enumerate(kept.models)}
-    series: dict[tuple[str, int], list[Score]] = defaultdict(list)
-    for score in sorted(scores, key=lambda score: place[score.model_id]):
-        series[score.recipient, score.form].append(score)
-    best: dict[str, list[Score]] = {}
-    tries = 0
-    for (name, _), own in series.items():
-        tests = list(_runs(own, len(own) if forms == 1 else 1))
-        tries += forms * len(tests)
-        best[name] = max([*tests, best.get(name, tests[0])], key=_together)
-    threshold = -NormalDist().inv_cdf(THRESHOLD / max(tries, 1))
-    highest = {name: _together(best[name]) for name in sorted(best)}
-    leaks, remarks = [], [*notes, *[_REPEATABLE] * kept.repeatable]
-    for name in (name for name, z in highest.items() if z >= threshold):
-        models = [score.model_id for score in best[name]]
-        followed = any(kept.models[m].uploaded or place[m] < len(place) - 1 for m in models)
-        if followed and highest[name] < _LEAST_OF_LARGEST * max(highest.values()):
-            remarks.append(
-                f"{name} scores {highest[name]:.1f} and is not named: that is under a tenth of the "
-                "highest score, which its own uploads to the global model could explain."
-            )
-        else:
-            own = series[name, best[name][0].form]
-            leaks.append(_leak(kept, best[name], own, threshold, tries))
-    unaided = {(score.recipient, score.model_id, score.z): score.z for score in scores}
-    single = [unaided.get((leak.recipient, leak.model_id, leak.z), 0.0) for leak in leaks]
-    if leaks and not kept.repeatable:
-        leaks = [
-            replace(leak, conclusive=corrected(chance_of(min(z, leak.z)), tries) <= CONCLUSIVE)
-            for leak, z in zip(leaks, alone(leaks) if alone else single)
-        ]
-    names = tuple(leak.recipient for leak in leaks)
-    numbers = [name.removeprefix("client-") for name in names if name.startswith("client-")]
-    numbered = len(numbers) == len(names) and all(map(str.isdecimal, numbers))
-    return Trace(
-        clients=tuple(map(int, numbers)) if numbered else (),
-        p_values=tuple(leak.p_value for leak in leaks),
-        keys_tried=len(highest),
-        unchecked=(),
-        recipients=names,
-        conclusive=bool(leaks) and all(leak.conclusive for leak in leaks),
-        method=method,
-        leaks=tuple(leaks),
-        scores=highest,
-        threshold=threshold,
-        tries=tries,
-        notes=tuple(remarks),
-    )
-
-
-def _runs(scores: list[Score], longest: int) -> Iterator[list[Score]]:
-    """Each round, and overlapping runs of 2, 4, 8 or more, which a thief may have averaged."""
-    yield from ([score] for score in scores)
-    length = 2
-    while length < 2 * longest:
-        yield from (scores[i : i + length] for i in range(0, longest - length // 2, length // 2))
-        length *= 2
-
-
-def _together(scores: list[Score]) -> float:
-    return sum(score.z for score in scores) / math.sqrt(len(scores))
-
-
-def _leak(
-    kept: KeeperFolder, best: list[Score], own: list[Score], threshold: float, tries: int
-) -> Leak:
-    def round_of(score: Score) -> int:
-        return kept.models[score.model_id].recipients[score.recipient]
-
-    top, z = max(best, key=lambda score: score.z), _together(best)
-    showing = [score for score in own if score in best or abs(score.z) >= threshold]
-    share = None if top.share is None else sum(score.share or 0 for score in showing)
-    rounds = tuple(sorted({round_of(score) for score in own if score.z >= threshold}))
-    p_value = corrected(chance_of(z), tries)
-    return Leak(top.recipient, round_of(top), top.model_id, z, p_value, share, rounds)

@@ -1,161 +1,147 @@
-"""The test: how far a suspect lies along each recipient's offset.
-
-A direction `v` is made from the suspect and the unmarked models alone. Then `<v, noise> / |v|` is
-standard normal for any recipient whose copy played no part, however `v` was made.
-"""
+"""Scoring a suspect's weights: its residuals are the directions that are set against the noise."""
 
 import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
-from torch import Tensor
+import torch
 
-from fedseal.errors import CannotCheck
-from fedseal.evidence.statistics import corrected
-from fedseal.evidence.suspects import Suspect
-from fedseal.fingerprints.marking import Marking, model_hash, tensor_hashes
-from fedseal.fingerprints.offsets import CHUNK, NoiseStream
-from fedseal.fingerprints.readings import Readings, readings_of
-from fedseal.fingerprints.residuals import Residual, Sample, Unmarked
-from fedseal.fingerprints.result import Score, chance_of
+from fedseal.fingerprints.correlation import Correlation
+from fedseal.fingerprints.decision import IMAGE_FACTOR, Score, worth_checking
+from fedseal.fingerprints.history import History, RecordedModel
+from fedseal.fingerprints.leading import LeadingPart
+from fedseal.fingerprints.offsets import noise
+from fedseal.fingerprints.precision import precision_of
+from fedseal.fingerprints.residuals import Residual, Sample
 
+Reading = Callable[[Sample], Iterator[Residual]]
 Secrets = Mapping[str, Mapping[str, bytes]]
 """For the id of each marking, the secret of each recipient of it."""
 SCREENING_BUDGET = 2e9
 """The values of noise that are expanded before only the promising recipients are followed up."""
 _PROMISING = 2.5
 _SHORTEST_RUN = 1 / 8
-_LEAST_VARIANCE = 0.05
-_ROUNDING = 1e-6
-_SHORTEST_LINE = 16
+_CHANCE_ERRORS, _REAL_ERRORS = 4, 1
+_MAGNIFICATION = 10
+_MOST_MAGNIFIED = 0.4
+"""The largest share that is put down to magnifying, so that a whole copy is still named."""
 
 
-@dataclass(frozen=True)
-class CopyScore:
-    """The test of one recipient's copy of one model."""
-
-    z: float
-    share: float
-    forms: int
-    """The readings of the suspect that were tried."""
-    p_value: float
-    """Corrected for the readings, and not for other recipients or rounds."""
-    answers_supplied_by_user: bool = False
-    """Whether the answers or prompts behind it were supplied, and so could have been picked."""
-
-
-def score_copy(
-    suspect: Suspect, weights: Mapping[str, Tensor], marking: Marking, secret: bytes
-) -> CopyScore:
-    """The test that an arbiter can repeat. Nothing in it could be chosen to suit the offset."""
-    if model_hash(tensor_hashes(weights)) != marking.sha256:
-        raise CannotCheck("The unmarked model does not match the hash that seeded its offsets.")
-    readings = readings_of(suspect, [Unmarked(weights, marking)])
-    scores = scores_of(readings, {marking.id: {"": secret}})
-    best = max(scores, key=lambda score: score.z, default=Score("", marking.id, 0.0, 0.0))
-    forms = len(readings.each)
-    return CopyScore(best.z, best.share or 0.0, forms, corrected(chance_of(best.z), forms))
-
-
-def screened_share(models: Sequence[Unmarked], secrets: Secrets) -> float:
+def screened_share(models: Sequence[RecordedModel]) -> float:
     """The share of the weights on which every recipient can be tested within the budget."""
-    values = sum(
-        len(secrets[model.marking.id]) * model.weights[name].numel()
-        for model in models
-        for name in model.marking.scales
-    )
+    values = sum(len(model.secrets) * marked_values(model) for model in models)
     return min(1.0, SCREENING_BUDGET / max(values, 1))
 
 
+def marked_values(model: RecordedModel) -> int:
+    return sum(model.weights[name].numel() for name in model.marking.scales)
+
+
 def scores_of(
-    readings: Readings, secrets: Secrets, screened: float = 1.0, seed: bytes = b""
+    reading: Reading,
+    history: History,
+    tested: Sequence[RecordedModel],
+    leading: LeadingPart | None = None,
 ) -> list[Score]:
-    """A secret `seed` picks the weights that are screened, so that no thief can clean just them."""
-    scores: list[Score] = []
-    for form, residuals in enumerate(readings.each):
-        found = _scored(residuals, secrets, form, screened, random.Random(seed))
-        if screened < 1:
-            promising: dict[str, dict[str, bytes]] = defaultdict(dict)
-            for (model, name), score in found.items():
-                if score.z > _PROMISING:
-                    promising[model][name] = secrets[model][name]
-            if promising:
-                found |= _scored(residuals, promising, form, 1.0, random.Random(seed))
-        scores += found.values()
-    return scores
+    """Everybody is scored first. Those who stand out are scored again, against their images.
 
-
-@dataclass
-class _Sums:
-    """The running sums of one model, with a column for each of its two residuals."""
-
-    products: np.ndarray
-    squares: np.ndarray = field(default_factory=lambda: np.zeros(2))
-    gain: float = 0.0
-    """What the whole of an offset would add to its product."""
+    A secret seed picks the weights that are screened, so that no thief can clean just them.
+    """
+    secrets = {model.marking.id: model.secrets for model in tested}
+    screened, draw = screened_share(tested), random.Random(history.screening_seed)
+    scores = _scored(reading, secrets, leading, screened, draw, with_images=False)
+    standing_out = worth_checking(history, list(scores.values()))
+    again: dict[str, dict[str, bytes]] = defaultdict(dict)
+    for (model, name), score in scores.items():
+        has_image = name in standing_out and model != history.models[-1].marking.id
+        if has_image or (screened < 1 and abs(score.z) > _PROMISING):
+            again[model][name] = secrets[model][name]
+    if again:
+        scores |= _scored(reading, again, leading, 1.0, draw, with_images=True)
+    return list(scores.values())
 
 
 def _scored(
-    residuals: Callable[[Sample], Iterator[Residual]],
+    reading: Reading,
     secrets: Secrets,
-    form: int,
+    leading: LeadingPart | None,
     share: float,
     draw: random.Random,
+    with_images: bool,
 ) -> dict[tuple[str, str], Score]:
     blocks = min(1.0, share / _SHORTEST_RUN)
     sums: dict[str, _Sums] = {}
-    noise = np.empty(CHUNK, np.float32)
-    for residual in residuals(lambda: draw.random() < blocks):
-        model = residual.marking.id
-        if not secrets.get(model):
-            continue
-        weights = precision_of(residual)
-        size = residual.values[0].numel()
+    for residual in reading(Sample(secrets, lambda: draw.random() < blocks, leading)):
+        model, size = residual.marking.id, residual.values[0].numel()
         length = math.ceil(size * share / blocks)
         first = draw.randrange(size - length + 1)
-        weights, values = (
-            t.flatten(1)[:, first : first + length] for t in (weights, residual.values)
-        )
-        direction = weights * values
-        total = sums.setdefault(model, _Sums(np.zeros((len(secrets[model]), 2))))
-        total.squares += direction.square().sum(1).numpy()
-        total.gain += float(weights[-1].sum())
-        parts = [part.numpy() for part in direction.split(CHUNK, 1)]
-        for products, secret in zip(total.products, secrets[model].values()):
-            stream = NoiseStream(secret, model, residual.tensor, residual.start + first)
-            for part in parts:
-                stream.fill(own := noise[: part.shape[1]])
-                products += part @ own
-    scores = {}
-    for model, total in sums.items():
-        if not np.isfinite(total.squares).all():
-            raise CannotCheck("The suspect's weights are too large to compare: it is damaged.")
-        # The lower of the two is kept: each residual can be biased where the other is not.
-        z = (total.products / np.sqrt(total.squares).clip(min=1e-30)).min(1)
-        shares = total.products[:, -1] / max(total.gain, 1e-30)
-        for name, own_z, own_share in zip(secrets[model], z.tolist(), shares.tolist()):
-            scores[model, name] = Score(name, model, own_z, own_share, form)
-    return scores
+        if model not in sums:
+            sums[model] = _Sums(residual, secrets[model])
+        sums[model].add(residual, slice(first, first + length), with_images)
+    return {(s.model_id, s.recipient): s for total in sums.values() for s in total.scores()}
 
 
-def precision_of(residual: Residual) -> Tensor:
-    """One over each value's variance, so that rows and columns that tuning moved count less."""
-    squares, kept = residual.values.square(), residual.kept
+class _Sums:
+    """The running sums of one model, with a column for each of its two residuals."""
 
-    def mean(*axes: int) -> Tensor:
-        if kept is None:
-            return squares.mean(axes, keepdim=True)
-        return squares.sum(axes, keepdim=True) / kept.sum(axes, keepdim=True).clamp(min=1)
+    def __init__(self, first: Residual, secrets: Mapping[str, bytes]) -> None:
+        self._model_id, self._secrets = first.marking.id, secrets
+        self._correlation = Correlation(first.marking, secrets, 2)
+        self._gains = np.zeros(2)
+        """What the whole of an offset would add to a product."""
+        self._images: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((len(secrets), 2)))
+        """The products that each later model would give in the suspect's place."""
+        self._image_variances: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
 
-    overall = mean(-2, -1)
-    # A line too short to give its own variance takes the block's.
-    rows, columns = (
-        mean(axis) if squares.shape[axis] >= _SHORTEST_LINE else overall for axis in (-1, -2)
-    )
-    variance = (rows / overall.clamp(min=_ROUNDING) * columns).maximum(rows.minimum(columns))
-    # What is left of an unmarked model is the fit's own error, which is no evidence.
-    weights = (overall > _ROUNDING) / variance.add_(_LEAST_VARIANCE)
-    return weights.expand_as(squares) if kept is None else weights * kept
+    def add(self, residual: Residual, part: slice, with_images: bool) -> None:
+        factors = gains = precision_of(residual)
+        if residual.amplitudes is not None:
+            factors = factors * residual.amplitudes
+            gains = factors * residual.amplitudes
+        factors, gains, values = (t.flatten(1)[:, part] for t in (factors, gains, residual.values))
+        start = residual.start + part.start
+        self._correlation.add(residual.tensor, start, (factors * values).expand(2, -1))
+        self._gains += residual.coverage * gains.sum(1).numpy()
+        if not (with_images and (later := residual.later()).ids):
+            return
+        squares = factors.square().sum(1).numpy()
+        for model_id, mean_square in zip(later.ids, later.mean_squares.tolist()):
+            self._image_variances[model_id] += mean_square * squares
+        for row, secret in enumerate(self._secrets.values()):
+            own = noise(secret, self._model_id, residual.tensor, factors.shape[1], start)
+            products = later.stack[:, part] @ (factors * own).to(torch.float64).T
+            for model_id, image in zip(later.ids, (later.coefficients @ products).numpy()):
+                self._images[model_id][row] += image
+
+    def scores(self) -> Iterator[Score]:
+        products, lengths = self._correlation.products, self._correlation.lengths
+        of_images = np.zeros_like(products)
+        for model_id, image in self._images.items():
+            error = np.sqrt(self._image_variances[model_id])
+            explained = _explained_by(np.abs(image), error, lengths, self._gains)
+            of_images = np.maximum(of_images, explained)
+        z, explained = products / lengths, of_images / lengths
+        shares = products[:, 0] / max(self._gains[0], 1e-30)
+        for name, own_z, own_explained, share in zip(self._secrets, z, explained, shares.tolist()):
+            # The weaker of the two is kept: each residual can be biased where the other is not.
+            weaker = float(min(own_z, key=abs)) if own_z.prod() > 0 else 0.0
+            unexplained = float((np.abs(own_z) - own_explained).min())
+            yield Score(name, self._model_id, weaker, max(abs(weaker) - unexplained, 0.0), share)
+
+
+def _explained_by(
+    image: np.ndarray, error: np.ndarray, lengths: np.ndarray, gains: np.ndarray
+) -> np.ndarray:
+    """How much of a product a later model's image could explain. `error` is its standard error.
+
+    A model far from the round has a large image by chance. A suspect that is much nearer can hold
+    only a part of that model's move, and so of that chance. A faint image that is real counts many
+    times over, because a thief can extrapolate to magnify it, and then train the move away.
+    """
+    by_chance = np.minimum(image, _CHANCE_ERRORS * error)
+    reach = np.minimum(1.0, lengths / error.clip(min=1e-30))
+    in_reach = image - by_chance + reach * by_chance
+    magnified = _MAGNIFICATION * (image - _REAL_ERRORS * error).clip(max=in_reach)
+    return np.maximum(IMAGE_FACTOR * in_reach, magnified.clip(max=_MOST_MAGNIFIED * gains))

@@ -14,6 +14,7 @@ from fedseal.evidence.verification import examine_suspect, never_a_verdict
 from fedseal.fingerprints.by_keys import trace_keys
 from fedseal.fingerprints.by_weights import trace_weights
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
+from fedseal.fingerprints.history import History, history_of
 from fedseal.fingerprints.queries import QueryOptions, is_only_answers, trace_queries
 from fedseal.fingerprints.result import Trace
 
@@ -34,6 +35,7 @@ def trace(
     timeout: float = 30,
     answers: File | None = None,
     served_model: str | None = None,
+    no_uploads: bool = False,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Trace:
     """Names the recipients whose copies a suspect was made from, or raises `CannotCheck`.
@@ -46,45 +48,60 @@ def trace(
     A suspect that only answers is traced through `model`, the architecture, with at most `queries`
     inputs of the form of `examples`. `answers` is where they are saved, or were by an earlier
     trace. `served_model` picks one of an OpenAI-compatible server's models.
+
+    A trained mean of most of the last copies may be the server's own, and names nobody. Give
+    `no_uploads` if the recipients never sent those copies back.
     """
     keys = keys or folder
     if keys is None:
         raise CannotCheck("Give the folder that holds the fingerprints or the keys.")
     with never_a_verdict():
         registered = None if registry is None else load_registry(registry)
-        keeper = find_keeper(keys)
-        if keeper is None:
+        found_folder = find_keeper(keys)
+        if found_folder is None:
             examination = examine_suspect(suspect, reference, model, timeout, base)
             return trace_keys(examination, keys, registered)
-        kept = KeeperFolder(keeper)
-        if registered and kept.public_key not in registered.members.keepers:
-            raise CannotCheck(f"The registry does not commit to the fingerprints in {keeper}.")
+        keeper = KeeperFolder(found_folder)
+        if registered and keeper.public_key not in registered.members.keepers:
+            raise CannotCheck(f"The registry does not commit to the fingerprints in {keeper.path}.")
         options = QueryOptions(
             model, base, examples, queries, answers, served_model, timeout, progress
         )
-        if is_only_answers(suspect):
-            return trace_queries(suspect, kept, options)
-        opened = open_suspect(suspect, timeout, base)
-        if opened.weights is None:
-            return trace_queries(suspect, kept, options)
-        return _by_weights_then_queries(opened, kept, options)
+        return trace_history(suspect, history_of(keeper, no_uploads), options)
 
 
-def _by_weights_then_queries(suspect: Suspect, kept: KeeperFolder, options: QueryOptions) -> Trace:
-    """A disguise that defeats the alignment still leaves the model's answers as they were."""
-    if options.model is None and options.examples is None:
-        return trace_weights(suspect, kept)
+def trace_history(suspect: Source, history: History, options: QueryOptions) -> Trace:
+    """The one test of fingerprints, which `trace`, `claim` and `judge` all run."""
+    opened = (
+        None if is_only_answers(suspect) else open_suspect(suspect, options.timeout, options.base)
+    )
     try:
-        read = trace_weights(suspect, kept)
+        if opened is None or opened.weights is None:
+            found = trace_queries(suspect, history, options)
+        else:
+            found = _by_weights_then_queries(opened, history, options)
+    except CannotCheck as error:
+        raise CannotCheck(" ".join([str(error), *history.damage[:1]])) from None
+    if history.damage and not found:
+        raise CannotCheck(f"No fingerprint on record shows. {history.damage[0]}")
+    return replace(found, unchecked=(*found.unchecked, *history.damage, *history.dropped))
+
+
+def _by_weights_then_queries(suspect: Suspect, history: History, options: QueryOptions) -> Trace:
+    """Tries the weights. If nobody is named, queries the model, which defeats any disguise."""
+    if options.model is None and options.examples is None:
+        return trace_weights(suspect, history)
+    try:
+        read = trace_weights(suspect, history)
     except CannotCheck as unread:
         try:
-            return trace_queries(suspect, kept, options)
+            return trace_queries(suspect, history, options)
         except CannotCheck as unasked:
             raise CannotCheck(f"{unread} Nor could it be queried: {unasked}") from None
-    if read.recipients:
+    if read or read.undecided:
         return read
     try:
         # The weights were a first chance to name somebody, so the queries count double.
-        return trace_queries(suspect, kept, options, methods=2)
+        return trace_queries(suspect, history, options, methods=2)
     except CannotCheck as unasked:
         return replace(read, unchecked=(*read.unchecked, f"It could not be queried: {unasked}"))

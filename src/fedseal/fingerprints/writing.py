@@ -13,13 +13,14 @@ from fedseal.errors import FedsealError
 from fedseal.evidence.keys import public_key
 from fedseal.fingerprints.folder import (
     RECORD_FILE,
+    RECORD_VERSION,
     SECRET_FILE,
     IssuedModel,
     KeeperFolder,
     read_secret,
 )
 from fedseal.fingerprints.marking import Marking
-from fedseal.fingerprints.record import line_of
+from fedseal.fingerprints.record import Entry, line_of
 from fedseal.marks.expansion import SECRET_BYTES
 from fedseal.models.weights import Weights
 from fedseal.storage import FORMAT_VERSION, tensors_to_bytes, write_atomically, write_document
@@ -68,8 +69,14 @@ class WritableFolder(KeeperFolder):
                 )
             write_atomically(path, content, secret=True)
         if not on_record:
+            if self.version < RECORD_VERSION:  # so that an older fedseal asks to be upgraded
+                self.add(**_heading(self.secret, self.repeatable))
             self.add(
-                event="stored", sha256=marking.sha256, scales=marking.scales, ties=marking.ties
+                event="stored",
+                sha256=marking.sha256,
+                scales=marking.scales,
+                ties=marking.ties,
+                relative=sorted(marking.relative),
             )
             self._keep_within(budget * 1e6, path)
         return self.models[marking.id]
@@ -108,6 +115,15 @@ def _create(folder: Path, secret: bytes | None) -> None:
         write_document(folder / SECRET_FILE, content, secret=True)
     elif (folder / "models").exists():
         return  # the record has gone missing, and reading the folder says so
-    chosen = read_secret(folder)
-    first = {"event": "created", "version": FORMAT_VERSION, "keeper": public_key(chosen).hex()}
-    write_atomically(folder / RECORD_FILE, line_of(first | {"repeatable": secret is not None}))
+    heading = _heading(read_secret(folder), repeatable=secret is not None)
+    write_atomically(folder / RECORD_FILE, line_of(heading))
+
+
+def _heading(secret: bytes, repeatable: bool) -> Entry:
+    keeper = public_key(secret).hex()
+    return {
+        "event": "created",
+        "version": RECORD_VERSION,
+        "keeper": keeper,
+        "repeatable": repeatable,
+    }

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedseal.errors import FedsealError
-from fedseal.fingerprints.issuing import recipient_name
+from fedseal.fingerprints.recipients import recipient_name
 
 _PUBLIC_KEY, _NODE_ID = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9]{1,20}")
 

@@ -15,9 +15,9 @@ from torch.nn import functional as F
 
 import fedseal
 from fedseal import CannotCheck, Fingerprinter
+from fedseal.fingerprints.correlation import chance_of
 from fedseal.fingerprints.folder import KeeperFolder
-from fedseal.fingerprints.queries import evidence, score_by_queries, score_inquiry
-from fedseal.fingerprints.result import chance_of
+from fedseal.fingerprints.queries import evidence, score_inquiry
 
 NAMES = [f"site-{number:02}" for number in range(20)]
 
@@ -142,15 +142,17 @@ def test_innocents_scores_are_standard_normal(issued):
     kept = KeeperFolder(issued.folder)
     (model,) = kept.models.values()
     direction = {
-        n: (issued.weights[0][n] - model.weights()[n]).flatten() for n in model.marking.scales
+        n: (issued.weights[0][n] / model.weights()[n] - 1).flatten() for n in model.marking.scales
     }
     secrets = {str(number): bytes([number % 256, number // 256] * 16) for number in range(400)}
-    candidate = evidence.Candidate(model.marking, model.weights, secrets)
-    z = np.array(list(evidence.z_scores(direction, candidate).values()))
+    z = np.array(list(evidence.z_scores(direction, model.marking, secrets).values()))
     assert abs(z.mean()) < 0.25 and 0.82 < z.std() < 1.18
-    candidate.secrets["leaker"] = kept.secret_of(NAMES[0])
-    screened = evidence.z_scores(direction, candidate, budget=401 * 4096)
-    assert screened["leaker"] == pytest.approx(evidence.z_scores(direction, candidate)["leaker"])
+    secrets["leaker"] = kept.secret_of(NAMES[0])
+    whole, screened = (
+        evidence.z_scores(direction, model.marking, secrets, budget)
+        for budget in (None, 401 * 4096)
+    )
+    assert screened["leaker"] == pytest.approx(whole["leaker"]) and whole["leaker"] > 10
 
 
 def test_an_unrelated_model_names_nobody_and_the_note_says_why(issued):
@@ -163,12 +165,12 @@ def test_it_stops_early_and_pays_for_the_looks_that_it_did_not_take(issued):
     suspect = Counted(issued.copy(0))
     found = issued.trace(suspect, queries=2000)
     assert len(suspect.asked) == 125 and found.conclusive
-    assert found.tries == 5 * len(NAMES)  # at 125, 250, 500, 1000 and 2000
+    assert found.tries == 2 * 5 * len(NAMES)  # of either sign, at 125, 250, 500, 1000 and 2000
     assert found.p_values[0] == pytest.approx(found.tries * chance_of(found.leaks[0].z), abs=0)
 
 
 def test_a_faint_score_asks_for_more_queries(issued, monkeypatch):
-    for z, advice in ((4.5, "are likely to help: about 530"), (2.0, "are unlikely to help")):
+    for z, advice in ((4.5, "are likely to help: about 550"), (2.0, "are unlikely to help")):
         monkeypatch.setattr(evidence, "z_scores", lambda *_, z=z: dict.fromkeys(NAMES, z))
         assert advice in str(issued.trace(function(issued.model)))
 
@@ -276,10 +278,9 @@ def test_the_round_is_found_and_uploaders_are_not_blamed_for_later_models(tmp_pa
     for _ in range(3):
         sent = models[-1]
         copies.append(keeper.issue(sent, to="thief"))
-        # The worst case: the only uploader's training undoes its whole offset.
-        keeper.issue(sent, to="honest")
-        models.append(keeper.restore(trained(network(sent), 5, 0.05).state_dict(), "honest", sent))
-    keeper.remember(models[-1])
+        # The worst case: the only upload is never restored.
+        models.append(trained(network(keeper.issue(sent, to="honest")), 5, 0.05).state_dict())
+        keeper.remember(models[-1])
 
     def traced(weights):
         given = {"model": network(), "examples": images()[:4], "queries": 125}
@@ -288,21 +289,8 @@ def test_the_round_is_found_and_uploaders_are_not_blamed_for_later_models(tmp_pa
     assert [(leak.recipient, leak.round) for leak in traced(copies[1]).leaks] == [("thief", 2)]
     backwards = {name: 2 * models[0][name] - models[1][name] for name in models[0]}
     assert traced(backwards).recipients == ()
-    monkeypatch.setattr(evidence, "_WORTH_CHECKING", np.inf)
+    monkeypatch.setattr(evidence, "WORTH_CHECKING", np.inf)
     assert traced(backwards).recipients == ("honest",)
-
-
-def test_an_arbiter_repeats_the_test_with_one_secret(issued):
-    kept = KeeperFolder(issued.folder)
-    (model,) = kept.models.values()
-    options = {"model": network(), "examples": issued.examples, "queries": 125}
-    guilty, innocent = (
-        score_by_queries(
-            function(issued.copy(0)), model.weights(), model.marking, kept.secret_of(n), **options
-        )
-        for n in NAMES[:2]
-    )
-    assert guilty.p_value < 1e-24 and innocent.p_value > 1e-6
 
 
 @pytest.mark.slow

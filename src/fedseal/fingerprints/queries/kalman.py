@@ -37,7 +37,10 @@ class KalmanRefit(Refit):
         self._leaves = {n: surrogate.weights[n].detach().requires_grad_() for n in self.scales}
         longest = max(move.numel() for move in self.move.values()) + len(self.move) * _SKETCH
         signs = torch.randint(2, (longest,), generator=generator(0, "sketch")) * 2.0 - 1
-        self._signs = signs.to(surrogate.device)
+        self._signed_scales = {
+            name: scale.flatten() * signs[place * _SKETCH :][: self.move[name].numel()].to(scale)
+            for place, (name, scale) in enumerate(self.scales.items())
+        }
         self._remembered: list[tuple[Block, int]] = []
         self._sketches = torch.zeros(0, _SKETCH)
         self._factor = torch.zeros(0, 0).double()
@@ -82,14 +85,14 @@ class KalmanRefit(Refit):
 
     def _sketch(self, slopes: Weights) -> Tensor:
         """Small tensors lie side by side, since their few large values must not fall together."""
-        sketch, start = self._signs.new_zeros(2 * _SKETCH), 0
-        for place, (name, slope) in enumerate(slopes.items()):
-            signed = slope.flatten() * self._signs[place * _SKETCH :][: slope.numel()]
+        sketch, start = torch.zeros(2 * _SKETCH, device=self.surrogate.device), 0
+        for name, slope in slopes.items():
+            signed = slope.flatten() * self._signed_scales[name]
             whole, rest = divmod(len(signed), _SKETCH)
             if whole:
                 folded = signed[: whole * _SKETCH].view(whole, _SKETCH).sum(0)
-                sketch[:_SKETCH].add_(folded, alpha=self.scales[name])
-            sketch[start : start + rest].add_(signed[whole * _SKETCH :], alpha=self.scales[name])
+                sketch[:_SKETCH].add_(folded)
+            sketch[start : start + rest].add_(signed[whole * _SKETCH :])
             start = (start + rest * (not whole)) % _SKETCH
         return sketch.view(2, _SKETCH).sum(0).cpu()
 
@@ -108,7 +111,7 @@ class KalmanRefit(Refit):
             outputs = self.surrogate.run(rows_of(block.inputs, rows), self._leaves)
             total = (block.measure(outputs, rows) * gains[rows]).sum()
             for name, slope in gradient(total, self._leaves).items():
-                self.move[name].add_(slope, alpha=self.scales[name])
+                self.move[name].addcmul_(slope, self.scales[name])
 
 
 def _as_measurements(predicted: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:

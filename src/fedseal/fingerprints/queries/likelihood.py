@@ -80,7 +80,7 @@ class LikelihoodGradient:
     def direction(self) -> Weights:
         scales = self._surrogate.scales
         found = {
-            name: _levelled(leaf.grad * scales[name])
+            name: _levelled(leaf.grad) * scales[name]
             for name, leaf in self._leaves.items()
             if leaf.grad is not None
         }
@@ -131,7 +131,7 @@ def _levelled(gradient: Tensor) -> Tensor:
         return gradient
     with seeded(0, "singular values"):
         left, values, right = torch.svd_lowrank(gradient, 5)
-    return gradient.addr_(left[:, 0], right[:, 0], alpha=float(values[1] - values[0]))
+    return gradient.addr(left[:, 0], right[:, 0], alpha=float(values[1] - values[0]))
 
 
 def _logprob_slopes(logits: Tensor, places: Tensor, given: Tensor) -> Tensor:

@@ -26,7 +26,6 @@ from fedseal.fingerprints.queries.answer_kinds import (
     input_shapes,
 )
 from fedseal.fingerprints.queries.architecture import Architecture, classes_in
-from fedseal.fingerprints.queries.evidence import Candidate
 from fedseal.fingerprints.queries.example_files import read_examples
 from fedseal.fingerprints.queries.inputs import as_batch, rows_of, token_examples
 from fedseal.fingerprints.queries.inquiry import Inquiry, Progress
@@ -36,6 +35,7 @@ from fedseal.fingerprints.queries.score_inquiry import ScoreInquiry
 from fedseal.fingerprints.queries.surrogate import Surrogate
 from fedseal.fingerprints.queries.text_inquiry import PromptInquiry, TextInquiry
 from fedseal.fingerprints.queries.transcript import Respondent, Transcript, open_transcript
+from fedseal.fingerprints.residuals import Unmarked
 from fedseal.models.calls import Inputs, tensors_in
 
 MAX_QUERIES = 1_000_000
@@ -69,7 +69,7 @@ def is_only_answers(suspect: Source) -> bool:
 
 
 def open_inquiry(
-    suspect: Source, candidate: Candidate, options: QueryOptions, keeper: Path | None = None
+    suspect: Source, candidate: Unmarked, options: QueryOptions, keeper: Path | None = None
 ) -> tuple[Inquiry, Architecture]:
     """`candidate` is any of the unmarked models. Answers are saved under `keeper` by default."""
     name, given, cap = _name_of(suspect), options.examples, options.queries and int(options.queries)
@@ -80,7 +80,7 @@ def open_inquiry(
     examples = None if given is None or prompts else as_batch(given)
     saved = Transcript(SCORES, Path(name)) if name and SCORES.are_saved_in(Path(name)) else None
     examples = saved.exchanges[0].inputs if saved is not None else examples
-    weights, shape = candidate.weights(), _shape_of(examples)
+    weights, shape = candidate.weights, _shape_of(examples)
     architecture = Architecture(options.model, options.base, weights, shape)
     surrogate = Surrogate(architecture.module, weights, candidate.marking)
     if _is_text_file(name):

@@ -47,12 +47,12 @@ class Refit(ABC):
 
     def weights(self) -> Weights:
         start = self.surrogate.weights
-        return {name: start[name].add(u, alpha=self.scales[name]) for name, u in self.move.items()}
+        return {name: start[name].addcmul(u, self.scales[name]) for name, u in self.move.items()}
 
     def direction(self) -> Weights:
         return self.surrogate.by_offset(self.move)
 
-    def _free_scales(self, probe: Inputs) -> dict[str, float]:
+    def _free_scales(self, probe: Inputs) -> Weights:
         """Together, the tensors without an offset may change the outputs as much as those with."""
         names = [*self.scales, *self.surrogate.free]
         leaves = {name: self.surrogate.weights[name].detach().requires_grad_() for name in names}
@@ -62,14 +62,15 @@ class Refit(ABC):
         signs = torch.randn(outputs.shape, generator=generator(0, "free scales"))
         found = gradient((outputs * signs).sum(), leaves)
         squares = {name: float(values.square().sum()) for name, values in found.items()}
-        total = sum(squares[name] * scale**2 for name, scale in self.scales.items())
+        total = sum(float((found[n] * scale).square().sum()) for n, scale in self.scales.items())
         free = [name for name in self.surrogate.free if squares[name] > 0]
         heads = [name for name in free if name in self.surrogate.head]
         rest = [name for name in free if name not in heads]
         # One scale serves them all: a tensor with almost no gradient must not get a huge one.
         scales = dict.fromkeys(rest, total / (sum(squares[name] for name in rest) or 1))
         scales |= {name: _NEW_HEAD_FREEDOM * total / squares[name] for name in heads}
-        return {name: variance**0.5 for name, variance in scales.items()}
+        device = self.surrogate.device
+        return {name: torch.tensor(v**0.5, device=device) for name, v in scales.items()}
 
 
 def gradient(value: Tensor, leaves: Weights, retain: bool = False) -> Weights:

@@ -41,14 +41,19 @@ class Surrogate:
                 f"The model given has no tensor of the name and shape of {min(absent)}. Give the "
                 "architecture that was fingerprinted as --model."
             )
+        self._amplitudes = {
+            name: marking.amplitudes(offset, self.weights[name])
+            for name, offset in self.marked.items()
+        }
         self.free = [n for n in names if n not in self.marked and isinstance(own[n], nn.Parameter)]
         """Biases and the like. They have no offset, but a thief's training moves them."""
         self.head: tuple[str, ...] = ()
         """The tensors of a last layer that was fitted to the suspect."""
 
     @property
-    def scales(self) -> dict[str, float]:
-        return {name: self.marking.scales[offset] for name, offset in self.marked.items()}
+    def scales(self) -> Weights:
+        """What multiplies the noise in each tensor that has an offset."""
+        return {name: self._amplitudes[name] for name in self.marked}
 
     @property
     def size(self) -> int:

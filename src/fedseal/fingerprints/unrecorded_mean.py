@@ -1,0 +1,85 @@
+"""Telling colluders from a server's own mean of uploads that it neither restored nor recorded.
+
+Both are trained means of several recipients' last copies, and no test of the weights can separate
+them. So nobody is named where the record makes the server's mean likely.
+"""
+
+from collections.abc import Mapping, Sequence
+from statistics import median_low
+
+import torch
+from torch import Tensor
+
+from fedseal.fingerprints.carried import carried_offsets
+from fedseal.fingerprints.correlation import combined
+from fedseal.fingerprints.decision import Score
+from fedseal.fingerprints.history import History, RecordedModel
+from fedseal.fingerprints.offsets import noise
+
+_SHOWS = 3.0
+_SHOW_TOGETHER = 4.0
+_ROUNDS_SEARCHED = 4
+_VALUES_COMPARED = 1 << 13
+_TENSORS_COMPARED = 16
+
+
+def perhaps_senders(history: History, scores: Sequence[Score]) -> set[str]:
+    """The last model's recipients, if the scores look like those of a mean of their uploads."""
+    last = history.models[-1]
+    if not history.may_lack_last_mean or len(last.secrets) < 2:
+        return set()
+    highest = dict.fromkeys(last.secrets, -float("inf"))
+    for score in scores:
+        if score.model_id == last.marking.id and score.z > highest[score.recipient]:
+            highest[score.recipient] = score.z
+    *others, top = sorted(highest.values())
+    most_show = median_low([*others, top]) > _SHOWS
+    several_show = others[-1] > _SHOW_TOGETHER or combined(others) > _SHOW_TOGETHER
+    if most_show or (several_show and _server_averages_unrestored(history)):
+        return set(last.secrets)
+    return set()
+
+
+def _server_averages_unrestored(history: History) -> bool:
+    """Whether the last model holds offsets of the rounds before that were never taken off."""
+    *earlier, last = history.models
+    z_scores = []
+    for model in earlier[-_ROUNDS_SEARCHED:]:
+        secrets = {name: own for name, own in model.secrets.items() if name not in model.restored}
+        carried = carried_offsets(last.weights, model.weights, model.marking, secrets)
+        z_scores += [found.z for found in carried.values()]
+    return max([*z_scores, combined(z_scores)]) > _SHOW_TOGETHER
+
+
+def is_untrained(suspect: Mapping[str, Tensor], model: RecordedModel) -> bool:
+    """Whether nobody trained the copies that went into a suspect, so that they were no uploads."""
+    marked = [name for name in model.marking.scales if name in suspect]
+    biases = [name.removesuffix("weight") + "bias" for name in marked if name.endswith("weight")]
+    biases = [name for name in biases if name in suspect and name in model.weights]
+    if biases:
+        return all(_is_rounding(suspect[n], _flat(model.weights[n]), None) for n in biases)
+    marked = [name for name in marked if suspect[name].numel() > 2 * len(model.secrets)]
+    marked = marked[:: max(len(marked) // _TENSORS_COMPARED, 1)]
+    return bool(marked) and all(_is_mix_of_copies(suspect[name], name, model) for name in marked)
+
+
+def _is_mix_of_copies(found: Tensor, name: str, model: RecordedModel) -> bool:
+    unmarked = _flat(model.weights[name])
+    amplitudes = model.marking.amplitudes(name, unmarked)
+    offsets = [
+        amplitudes * noise(secret, model.marking.id, name, len(unmarked))
+        for secret in model.secrets.values()
+    ]
+    return _is_rounding(found, unmarked, torch.stack(offsets, 1).double())
+
+
+def _is_rounding(found: Tensor, unmarked: Tensor, offsets: Tensor | None) -> bool:
+    """Whether rounding explains how a tensor differs from the unmarked one and any offsets."""
+    left = _flat(found) - unmarked
+    if offsets is not None:
+        left -= offsets @ torch.linalg.lstsq(offsets, left[:, None]).solution[:, 0]
+    return bool(left.norm() <= (torch.finfo(found.dtype).eps / 2 + 1e-6) * _flat(found).norm())
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten()[:_VALUES_COMPARED].cpu().double()
