@@ -11,7 +11,9 @@ from federations import RECIPIENTS, SEEDS, Images, federate, mean, mixed, train
 from torch import nn
 
 import fedseal
+from fedseal.fingerprints.carried import carried_offsets
 from fedseal.fingerprints.folder import KeeperFolder
+from fedseal.fingerprints.history import history_of
 
 
 class Wide(Images):
@@ -43,10 +45,11 @@ def hard_case(task, seed, folder):
         "the same, and trained": mixed((1, upload), (1, own[1]), (-1, own[2])),
         "unmarked, extrapolated back": mixed((2, models[1]), (-1, models[2])),
     }
-    kept = KeeperFolder(folder)
-    back = mixed((1, suspects["extrapolated back from round 3"]), (-1, models[1]))
-    naive = kept.z_scores(list(kept.models.values())[1], back)
-    print(f"  with no guard, going back gives innocents {max(map(naive.get, innocents)):.1f}")
+    second = history_of(KeeperFolder(folder)).models[1]
+    back = suspects["extrapolated back from round 3"]
+    naive = carried_offsets(back, second.weights, second.marking, second.secrets)
+    highest = max(abs(naive[name].share) for name in innocents)
+    print(f"  going back gives innocents a share of up to {highest:.3f}")
     for title, suspect in suspects.items():
         found = fedseal.trace(suspect, folder)
         highest = max(map(found.scores.get, innocents))

@@ -13,8 +13,8 @@ from scipy import stats
 from fedseal.attacks.rounding import rounded
 from fedseal.fingerprints.folder import KeeperFolder
 from fedseal.fingerprints.offsets import noise, recipient_secret
-from fedseal.fingerprints.residuals import Unmarked, residuals_of
-from fedseal.fingerprints.scoring import precision_of
+from fedseal.fingerprints.precision import precision_of
+from fedseal.fingerprints.residuals import Sample, Unmarked, residuals_of
 
 SUSPECTS, KEYS = 200, 1700
 
@@ -40,8 +40,8 @@ def many_pairs(task, seed, folder):
     copies = [keeper.issue(models[-1], to=name) for name in RECIPIENTS]
 
     def direction(suspect):
-        blocks = residuals_of(suspect, [Unmarked(models[-1], marking)], lambda: True)
-        whole = torch.cat([(precision_of(block) * block.values).flatten() for block in blocks])
+        blocks = residuals_of(suspect, [Unmarked(models[-1], marking)], Sample({marking.id}))
+        whole = torch.cat([(precision_of(b) * b.amplitudes * b.values).flatten() for b in blocks])
         return whole / whole.norm()
 
     def offset(key):

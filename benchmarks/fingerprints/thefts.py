@@ -11,7 +11,7 @@ import torch
 from federations import RECIPIENTS, SEEDS, accuracy, finished_run, mean, mixed, task_named, train
 
 import fedseal
-from fedseal.attacks.leaking import low_rank
+from fedseal.attacks.leaking import against_base, low_rank
 from fedseal.attacks.rounding import rounded
 from fedseal.fingerprints.folder import KeeperFolder
 
@@ -24,7 +24,7 @@ def median(models):
     return {name: torch.stack([w[name] for w in models]).median(0).values for name in models[0]}
 
 
-def image_thefts(task, model, copies):
+def image_thefts(task, model, copies, first):
     """The thief has the last 10,000 training images. In Fashion-MNIST no client had them."""
     task.batch, last = 50, len(task.train[1])
 
@@ -47,6 +47,8 @@ def image_thefts(task, model, copies):
     yield "70% pruned, lightly tuned", 1, tuned(pruned, 500, 5)
     cut = each_matrix(own, lambda t: low_rank(t, 0.25))
     yield "a quarter of the rank, lightly tuned", 1, tuned(cut, 500, 5)
+    for factor in (0.05, 0.1, 0.2):
+        yield f"rank 8 against the base, less {factor}", 1, against_base(own, first, 8, factor)
     for count in (4, 10, 50):
         yield f"mean of {count}", count, mean(copies[:count])
     yield "median of 10", 10, median(copies[:10])
@@ -54,7 +56,7 @@ def image_thefts(task, model, copies):
     yield "then noise", 10, each_matrix(ten, lambda t: t + 0.5 * t.std() * torch.randn_like(t))
 
 
-def lora_thefts(task, model, copies):
+def lora_thefts(task, model, copies, _):
     def tuned(weights):
         task.load(model, weights)
         return train(task, model, torch.randperm(160), task.optimiser(model, 1e-3))
@@ -90,7 +92,7 @@ for seed in map(int, sys.argv[3:] or SEEDS):
     torch.manual_seed(seed)
     model, base = task.build(), task.base().state_dict() if is_lora else None
     copies = [keeper.issue(models[-1], to=name) for name in RECIPIENTS[:50]]
-    thefts = (lora_thefts if is_lora else image_thefts)(task, model, copies)
+    thefts = (lora_thefts if is_lora else image_thefts)(task, model, copies, models[0])
     thefts = [(theft, RECIPIENTS[:count], suspect) for theft, count, suspect in thefts]
     for theft, leakers, suspect in [*thefts, *own_rounds(keeper, models)]:
         found = fedseal.trace(merged(suspect, base) if is_lora else suspect, keeper.folder, base)

@@ -1,9 +1,11 @@
 """Habits of clients and servers that leave an innocent member's offset in the server's models."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from accusations import hear
-from habits import mixed
+from habits import Federation, mixed
 from safetensors.torch import save_file
 from support import cli
 
@@ -48,7 +50,7 @@ def test_an_outsiders_model_names_no_member(tmp_path, habit, monkeypatch):
     assert not fedseal.trace(suspect, tmp_path)
     assert fedseal.trace(trained(copies["east"], 5, steps=30), tmp_path).recipients == ("east",)
     # The control: with no allowance for later models, every member is named.
-    monkeypatch.setattr(scoring, "_explained_by", lambda image, *_: 0 * image)
+    monkeypatch.setattr(scoring, "explained_by_image", lambda image, *_: 0 * image)
     monkeypatch.setattr(scoring, "precision_of", reshaped(scoring.precision_of))
     assert len(fedseal.trace(suspect, tmp_path).recipients) == 4
 
@@ -61,6 +63,16 @@ def reshaped(precision_of):
         return precision_of(residual)
 
     return first_only
+
+
+@pytest.mark.parametrize("seed", [1034, 1039, 1057])
+def test_extrapolating_and_training_back_frames_nobody(tmp_path, seed):
+    federation = Federation(seed, tmp_path)
+    federation.keeper.remember(federation.final)
+    for before, after in pairwise(federation.models):
+        model = federation.network(mixed((-11, before), (12, after)))
+        suspect = federation.trained(model, torch.optim.SGD(model.parameters(), 0.05), 100)
+        assert not fedseal.trace(suspect, tmp_path)
 
 
 @pytest.mark.parametrize("rounds", [1, 3])

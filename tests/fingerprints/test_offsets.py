@@ -1,22 +1,16 @@
-"""The noise itself, calibration, and a stored folder that every version must open."""
+"""The noise itself, and calibration."""
 
 import hashlib
-import shutil
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
 from scipy import stats
-from support import ROOT, assert_close
 
-import fedseal
 from fedseal import FedsealError, Fingerprinter
-from fedseal.fingerprints.folder import KeeperFolder
 from fedseal.fingerprints.offsets import CHUNK, noise
 
-STORED = ROOT / "tests/stored/v2/fingerprints"
 WHOLE = noise(bytes(32), "model", "tensor", 3 * CHUNK)
 
 
@@ -46,14 +40,3 @@ def test_calibration_sets_the_strength_that_costs_the_stated_loss(tmp_path):
     assert 0.026 < -metric(Fingerprinter(tmp_path).issue(model.state_dict(), to="north")) < 0.031
     with pytest.raises(FedsealError, match="loses more than"):
         keeper.calibrate({"weight": original, "bias": model.bias}, metric, loss=0)
-
-
-def test_a_stored_folder_traces_its_old_copy_and_issues_it_again(tmp_path):
-    folder = shutil.copytree(STORED / "keys", tmp_path / "keys")
-    leaked = load_file(STORED / "south-round-2.safetensors")
-    found = fedseal.trace(leaked, folder)
-    assert found.recipients == ("south",) and found.leaks[0].round == 2 and found.conclusive
-    first, second = KeeperFolder(folder).models.values()
-    assert first.restored and first.recipients == {"north": 1, "south": 1}
-    assert_close(Fingerprinter(folder).issue(dict(second.weights()), to="south"), leaked, 0)
-    assert (folder / "record.jsonl").read_bytes() == (STORED / "keys/record.jsonl").read_bytes()

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import cli, sample
+from support import cli, sample, seeded_keeper
 from torch import nn
 from torch.nn import functional as F
 
@@ -56,7 +56,7 @@ class Federation:
     """Four clients train with heavy weight decay, and sixty customers get the result."""
 
     def __init__(self, folder, restores=True):
-        self.folder, self.keeper = folder, Fingerprinter(folder)
+        self.folder, self.keeper = folder, seeded_keeper(folder)
         torch.manual_seed(0)
         self.models, self.copies, self.uploads = [network().state_dict()], {}, {}
         for number in range(1, ROUNDS + 1):
@@ -139,12 +139,17 @@ def test_a_recipient_that_mixes_its_own_rounds_is_named_alone(federation):
     assert federation.named(federation.uploads["site-b", 2]) == ["site-b"]
 
 
-def test_rounds_too_faint_alone_are_tested_together(federation):
-    own = mean([federation.copies["site-b", number] for number in range(1, ROUNDS + 1)])
+def test_rounds_too_faint_alone_are_tested_together(federation, tmp_path):
     torch.manual_seed(0)
-    noisy = each_matrix(own, lambda t: t + 1.1 * t.std() * torch.randn_like(t))
-    found = fedseal.trace(noisy, federation.folder)
+    keeper, last = seeded_keeper(tmp_path), federation.models[-1]
+    rounds = [
+        each_matrix(last, lambda t: t + 0.3 * t.std() * torch.randn_like(t)) for _ in range(16)
+    ]
+    own = mean([keeper.issue(weights, to="site-b") for weights in rounds])
+    noisy = each_matrix(own, lambda t: t + 0.8 * t.std() * torch.randn_like(t))
+    found = fedseal.trace(noisy, tmp_path)
     assert found.recipients == ("site-b",) and not found.conclusive
+    assert len(found.leaks[0].rounds) < 3 and found.scores["site-b"] > 7
 
 
 def test_a_thief_cannot_frame_others_through_their_uploads(federation):

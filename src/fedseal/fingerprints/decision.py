@@ -1,7 +1,7 @@
 """From every recipient's scores to who is named. Weights, scores and text share this one rule.
 
 Later models hold an image of each uploader's offset, and so does whatever was made from them. A
-recipient is named only on what its score has beyond twice its largest image.
+recipient is named only on what its score has beyond what those images could explain.
 """
 
 import math
@@ -16,7 +16,6 @@ from fedseal.fingerprints.correlation import chance_of, combined
 from fedseal.fingerprints.history import History, RecordedModel
 from fedseal.fingerprints.result import RESEARCH_NOTE, Leak, Trace
 
-IMAGE_FACTOR = 2
 WORTH_CHECKING = 4.5
 """Every threshold is higher, so the images of those who score less need not be measured."""
 _SIDES = 2

@@ -74,7 +74,7 @@ def default_strength(marked: Mapping[str, Tensor], ties: Iterable[str] = ()) -> 
     if 2 * len(kernels) > len(marked):
         # Filters work by cancelling, and BatchNorm amplifies what noise leaves uncancelled.
         return round(max(0.1 * math.sqrt(by_size * by_depth), 0.003), 4)
-    return round(max(0.1 * min(by_size ** (1 / 3), math.sqrt(by_depth)), 0.02), 3)
+    return round(max(0.12 * min(by_size**0.4, math.sqrt(by_depth)), 0.02), 3)
 
 
 def is_frozen(name: str, patterns: Iterable[str]) -> bool:

@@ -36,7 +36,6 @@ class LaterModels:
     ids: list[str]
     coefficients: Tensor
     stack: Tensor
-    mean_squares: Tensor
 
 
 @dataclass(frozen=True)
@@ -143,13 +142,9 @@ class _Fit:
     def later_models(self, place: int, ids: list[str], unit: float) -> Callable[[], LaterModels]:
         """The rows of inverse @ models are orthonormal, and root @ those rows is the models."""
         after = slice(place + 1, None)
-
-        def later() -> LaterModels:
-            added = self._root[after, after] / unit
-            mean_squares = added.square().sum(1) / self._models.shape[1]
-            return LaterModels(ids, added @ self._inverse[after], self._models, mean_squares)
-
-        return later
+        return lambda: LaterModels(
+            ids, self._root[after, after] @ self._inverse[after] / unit, self._models
+        )
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:

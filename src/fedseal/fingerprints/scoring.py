@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from fedseal.fingerprints.correlation import Correlation
-from fedseal.fingerprints.decision import IMAGE_FACTOR, Score, worth_checking
+from fedseal.fingerprints.decision import Score, worth_checking
 from fedseal.fingerprints.history import History, RecordedModel
+from fedseal.fingerprints.images import explained_by_image
 from fedseal.fingerprints.leading import LeadingPart
 from fedseal.fingerprints.offsets import noise
 from fedseal.fingerprints.precision import precision_of
@@ -23,10 +24,7 @@ SCREENING_BUDGET = 2e9
 """The values of noise that are expanded before only the promising recipients are followed up."""
 _PROMISING = 2.5
 _SHORTEST_RUN = 1 / 8
-_CHANCE_ERRORS, _REAL_ERRORS = 4, 1
-_MAGNIFICATION = 10
-_MOST_MAGNIFIED = 0.4
-"""The largest share that is put down to magnifying, so that a whole copy is still named."""
+_VALUES_OF_ERROR = 1 << 13
 
 
 def screened_share(models: Sequence[RecordedModel]) -> float:
@@ -106,9 +104,12 @@ class _Sums:
         self._gains += residual.coverage * gains.sum(1).numpy()
         if not (with_images and (later := residual.later()).ids):
             return
-        squares = factors.square().sum(1).numpy()
-        for model_id, mean_square in zip(later.ids, later.mean_squares.tolist()):
-            self._image_variances[model_id] += mean_square * squares
+        # An odd step visits every column, and a sample is enough for a standard error.
+        step = factors.shape[1] // _VALUES_OF_ERROR | 1
+        sampled = (later.coefficients @ later.stack[:, part][:, ::step]).square()
+        variances = step * sampled @ factors[:, ::step].double().square().T
+        for model_id, variance in zip(later.ids, variances.numpy()):
+            self._image_variances[model_id] += variance
         for row, secret in enumerate(self._secrets.values()):
             own = noise(secret, self._model_id, residual.tensor, factors.shape[1], start)
             products = later.stack[:, part] @ (factors * own).to(torch.float64).T
@@ -120,7 +121,7 @@ class _Sums:
         of_images = np.zeros_like(products)
         for model_id, image in self._images.items():
             error = np.sqrt(self._image_variances[model_id])
-            explained = _explained_by(np.abs(image), error, lengths, self._gains)
+            explained = explained_by_image(np.abs(image), error, lengths, self._gains)
             of_images = np.maximum(of_images, explained)
         z, explained = products / lengths, of_images / lengths
         shares = products[:, 0] / max(self._gains[0], 1e-30)
@@ -129,19 +130,3 @@ class _Sums:
             weaker = float(min(own_z, key=abs)) if own_z.prod() > 0 else 0.0
             unexplained = float((np.abs(own_z) - own_explained).min())
             yield Score(name, self._model_id, weaker, max(abs(weaker) - unexplained, 0.0), share)
-
-
-def _explained_by(
-    image: np.ndarray, error: np.ndarray, lengths: np.ndarray, gains: np.ndarray
-) -> np.ndarray:
-    """How much of a product a later model's image could explain. `error` is its standard error.
-
-    A model far from the round has a large image by chance. A suspect that is much nearer can hold
-    only a part of that model's move, and so of that chance. A faint image that is real counts many
-    times over, because a thief can extrapolate to magnify it, and then train the move away.
-    """
-    by_chance = np.minimum(image, _CHANCE_ERRORS * error)
-    reach = np.minimum(1.0, lengths / error.clip(min=1e-30))
-    in_reach = image - by_chance + reach * by_chance
-    magnified = _MAGNIFICATION * (image - _REAL_ERRORS * error).clip(max=in_reach)
-    return np.maximum(IMAGE_FACTOR * in_reach, magnified.clip(max=_MOST_MAGNIFIED * gains))

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 from fedseal.fingerprints.copies import marked_tensors
 from fedseal.fingerprints.correlation import Correlation
-from fedseal.fingerprints.decision import IMAGE_FACTOR, WORTH_CHECKING, Score
+from fedseal.fingerprints.decision import WORTH_CHECKING, Score
 from fedseal.fingerprints.history import RecordedModel
+from fedseal.fingerprints.images import IMAGE_FACTOR
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.queries.architecture import Architecture
 from fedseal.fingerprints.queries.inquiry import Inquiry
