@@ -9,15 +9,15 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from fedseal.engines.choice import choose_engine
-from fedseal.experiment.directory import RunDirectory
-from fedseal.experiment.evaluation import Evaluator
-from fedseal.experiment.loading import load_experiment, merged
-from fedseal.experiment.parties import make_parties
-from fedseal.experiment.runner import train_round
-from fedseal.experiment.setup import UserInputs, build_setup
-from fedseal.experiment.timing import Timing
 from fedseal.federation.sampling import sample_clients
+from fedseal.simulation.engines.choice import choose_engine
+from fedseal.simulation.experiment.directory import RunDirectory
+from fedseal.simulation.experiment.evaluation import Evaluator
+from fedseal.simulation.experiment.loading import load_experiment, merged
+from fedseal.simulation.experiment.parties import make_parties
+from fedseal.simulation.experiment.runner import train_round
+from fedseal.simulation.experiment.setup import UserInputs, build_setup
+from fedseal.simulation.experiment.timing import Timing
 
 
 def options(description):

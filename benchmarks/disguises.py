@@ -13,16 +13,16 @@ import torch
 from torch.nn import functional as F
 
 import fedseal
-from fedseal.attacks.disguise import (
+from fedseal.models.architectures import CNN, MLP, ResNet18
+from fedseal.models.copying import copy_model
+from fedseal.models.weights import load_weights, weights_of
+from fedseal.simulation.attacks.disguise import (
     TRANSFORMER_DISGUISES,
     Renamed,
     disguised,
     disguised_transformer,
 )
-from fedseal.evidence.alignment import Alignment, undisguised
-from fedseal.models.architectures import CNN, MLP, ResNet18
-from fedseal.models.copying import copy_model
-from fedseal.models.weights import load_weights, weights_of
+from fedseal.suspects.alignment import Alignment, undisguised
 
 TRAINED = {"mlp": (MLP, 256, "fc6"), "cnn": (CNN, 32, "fc3"), "resnet": (ResNet18, 8, "fc")}
 PRETRAINED = {

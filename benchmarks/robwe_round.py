@@ -9,9 +9,9 @@ from contest import options, ours, print_race, race, sampled, setup_of
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from fedseal.experiment.evaluation import accuracy_on_mix
-from fedseal.experiment.loading import merged
 from fedseal.models.weights import device_of, predict
+from fedseal.simulation.experiment.evaluation import accuracy_on_mix
+from fedseal.simulation.experiment.loading import merged
 
 PAPER = {"data": {"partition": "iid", "max_per_client": 500, "max_test": 1000}}
 UNMARKED, REFERENCE = {"scheme.name": "fedrep"}, {"engine": "reference"}

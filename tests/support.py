@@ -19,12 +19,12 @@ from typer.testing import CliRunner
 
 import fedseal
 from fedseal.cli import app
-from fedseal.experiment.directory import RunDirectory
-from fedseal.experiment.loading import load_experiment, merged
-from fedseal.experiment.parties import make_parties
-from fedseal.experiment.runner import execute
-from fedseal.experiment.setup import UserInputs, build_setup
 from fedseal.models.build import Blueprint
+from fedseal.simulation.experiment.directory import RunDirectory
+from fedseal.simulation.experiment.loading import load_experiment, merged
+from fedseal.simulation.experiment.parties import make_parties
+from fedseal.simulation.experiment.runner import execute
+from fedseal.simulation.experiment.setup import UserInputs, build_setup
 
 ROOT = Path(__file__).parent.parent
 ROBWE = {

@@ -10,8 +10,8 @@ import pytest
 from support import ROOT, cli
 
 import fedseal
-from fedseal.experiment.loading import PRESETS, load_experiment
-from fedseal.experiment.settings import experiment_type
+from fedseal.simulation.experiment.loading import PRESETS, load_experiment
+from fedseal.simulation.experiment.settings import experiment_type
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SMALL = "data.source=sample data.max_per_client=20 data.max_test=50 model.width=16"

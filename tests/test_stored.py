@@ -7,7 +7,7 @@ import pytest
 from support import cli, key, summary_of
 
 import fedseal
-from fedseal.experiment.directory import RunDirectory
+from fedseal.simulation.experiment.directory import RunDirectory
 
 RUNS = sorted(Path(__file__).parent.glob("stored/v1/*"))
 pytestmark = pytest.mark.parametrize("stored", RUNS, ids=lambda p: f"{p.parent.name}-{p.name}")

@@ -11,9 +11,9 @@ from support import sample, shares
 from torch import nn
 
 import fedseal
-from fedseal.evidence.registry import load_registry
+from fedseal.federation.checkpoint import read_checkpoint
 from fedseal.flower import RobWEStrategy, Site, robwe_client_app
-from fedseal.parties.checkpoint import read_checkpoint
+from fedseal.registry.registry import load_registry
 
 STORED = Path(__file__).parent / "stored/v1-parties"
 EXAMPLE = sample()[0][:2]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import ROOT
 
-from fedseal.experiment import reporting
+from fedseal.simulation.experiment import reporting
 
 # Each with a figure that guessing does not reach.
 EXAMPLES = {

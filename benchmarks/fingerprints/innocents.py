@@ -10,11 +10,11 @@ import torch
 from federations import RECIPIENTS, SEEDS, Images, finished_run, mean
 from scipy import stats
 
-from fedseal.attacks.rounding import rounded
 from fedseal.fingerprints.folder import KeeperFolder
 from fedseal.fingerprints.offsets import noise, recipient_secret
 from fedseal.fingerprints.precision import precision_of
 from fedseal.fingerprints.residuals import Sample, Unmarked, residuals_of
+from fedseal.simulation.attacks.rounding import rounded
 
 SUSPECTS, KEYS = 200, 1700
 

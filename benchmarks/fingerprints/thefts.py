@@ -11,9 +11,9 @@ import torch
 from federations import RECIPIENTS, SEEDS, accuracy, finished_run, mean, mixed, task_named, train
 
 import fedseal
-from fedseal.attacks.leaking import against_base, low_rank
-from fedseal.attacks.rounding import rounded
 from fedseal.fingerprints.folder import KeeperFolder
+from fedseal.simulation.attacks.leaking import against_base, low_rank
+from fedseal.simulation.attacks.rounding import rounded
 
 
 def each_matrix(weights, change):

@@ -12,8 +12,8 @@ from torch.utils.data import TensorDataset
 
 from fedseal.data.reading import Reading
 from fedseal.data.sources import load
-from fedseal.marks import triggers
 from fedseal.models.architectures import MLP, ResNet18
+from fedseal.watermarks import triggers
 
 DEFENCE, TEST = 3000, 4000
 

@@ -10,11 +10,6 @@ if TYPE_CHECKING:
     from fedseal.data.sources import sample_data as sample_data
     from fedseal.errors import CannotCheck as CannotCheck
     from fedseal.errors import FedsealError as FedsealError
-    from fedseal.evidence.verdict import Verdict as Verdict
-    from fedseal.evidence.verification import verify as verify
-    from fedseal.experiment.attacking import attack as attack
-    from fedseal.experiment.directory import export as export
-    from fedseal.experiment.runner import run as run
     from fedseal.fingerprints.issuing import Fingerprinter as Fingerprinter
     from fedseal.fingerprints.releases import issue as issue
     from fedseal.fingerprints.tracing import trace as trace
@@ -22,6 +17,11 @@ if TYPE_CHECKING:
     from fedseal.loops.client import RobWEClient as RobWEClient
     from fedseal.loops.robwe_server import RobWEServer as RobWEServer
     from fedseal.loops.sanitizer import Sanitizer as Sanitizer
+    from fedseal.simulation.experiment.attacking import attack as attack
+    from fedseal.simulation.experiment.directory import export as export
+    from fedseal.simulation.experiment.runner import run as run
+    from fedseal.verification.verdict import Verdict as Verdict
+    from fedseal.verification.verifying import verify as verify
 
 # Imported on first use, because Flower starts a new process for every message.
 _HOMES = {
@@ -31,15 +31,15 @@ _HOMES = {
     "RobWEClient": "loops.client",
     "RobWEServer": "loops.robwe_server",
     "Sanitizer": "loops.sanitizer",
-    "Verdict": "evidence.verdict",
-    "attack": "experiment.attacking",
+    "Verdict": "verification.verdict",
+    "attack": "simulation.experiment.attacking",
     "check_model": "loops.checks",
-    "export": "experiment.directory",
+    "export": "simulation.experiment.directory",
     "issue": "fingerprints.releases",
-    "run": "experiment.runner",
+    "run": "simulation.experiment.runner",
     "sample_data": "data.sources",
     "trace": "fingerprints.tracing",
-    "verify": "evidence.verification",
+    "verify": "verification.verifying",
 }
 __all__ = list(_HOMES)
 

@@ -6,8 +6,8 @@ from support import TINY
 
 from fedseal.data.description import describe
 from fedseal.data.examples import Corpus, Examples
-from fedseal.experiment.loading import load_experiment
-from fedseal.experiment.setup import UserInputs, build_setup
+from fedseal.simulation.experiment.loading import load_experiment
+from fedseal.simulation.experiment.setup import UserInputs, build_setup
 
 
 def test_counts_classes_and_values_are_said_before_training(tmp_path, caplog):

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from support import ROOT, serving
 
 import fedseal
-from fedseal.evidence.entries import StartingModel
-from fedseal.evidence.keys import load_key
-from fedseal.evidence.registry import Commitment, Registry
+from fedseal.registry.entries import StartingModel
+from fedseal.registry.keys import load_key
+from fedseal.registry.registry import Commitment, Registry
 
 V1 = ROOT / "tests/stored/v1"
 OPENSSL_SETTINGS = """

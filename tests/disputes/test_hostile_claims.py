@@ -15,8 +15,8 @@ from support import cli
 from fedseal import CannotCheck
 from fedseal.disputes.claims import load_claim
 from fedseal.disputes.judging import judge
-from fedseal.evidence.keys import public_key, signing_key
-from fedseal.marks.record import canonical
+from fedseal.records import canonical
+from fedseal.registry.keys import public_key, signing_key
 from fedseal.storage import tensors_to_bytes
 
 OPPONENT = bytes(range(32))

@@ -5,7 +5,7 @@ from support import ROOT
 
 import fedseal
 from fedseal.disputes.judging import judge
-from fedseal.evidence.registry import load_registry
+from fedseal.registry.registry import load_registry
 
 V1, STORED = ROOT / "tests/stored/v1", ROOT / "tests/stored/v2/disputes"
 FOUNDED = "e4186657e4a2ee68137e6aa04c6b5b59b54e80d134c30d70eda978563baf2445"

@@ -13,8 +13,8 @@ from support import ROOT, cli
 import fedseal
 from fedseal import FedsealError
 from fedseal.disputes.timestamps import Timestamp, load_certificates, read_stamp, request_stamp
-from fedseal.evidence.entries import Stamp
-from fedseal.evidence.registry import load_registry
+from fedseal.registry.entries import Stamp
+from fedseal.registry.registry import load_registry
 
 V1 = ROOT / "tests/stored/v1/robwe"
 

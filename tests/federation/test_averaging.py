@@ -7,9 +7,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedseal.federation.averaging import Aggregation
-from fedseal.federation.records import Upload
+from fedseal.federation.messages import Upload
 from fedseal.federation.screening import Screening
-from fedseal.federation.server import RoundRules, ServerHalf
+from fedseal.federation.server_half import RoundRules, ServerHalf
 from fedseal.storage import pack, unpack
 
 

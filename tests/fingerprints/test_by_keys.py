@@ -6,8 +6,8 @@ from support import ROOT, cli, run
 
 import fedseal
 from fedseal import CannotCheck
-from fedseal.evidence.keys import Key, public_key
-from fedseal.marks.placement import private_mark
+from fedseal.registry.keys import Key, public_key
+from fedseal.watermarks.placement import private_mark
 
 V1 = ROOT / "tests/stored/v1"
 

@@ -7,8 +7,8 @@ from support import cli
 
 import fedseal
 from fedseal import Fingerprinter
-from fedseal.attacks.leaking import against_base
 from fedseal.fingerprints import by_weights
+from fedseal.simulation.attacks.leaking import against_base
 from tests.fingerprints.test_tracing import network, trained
 
 

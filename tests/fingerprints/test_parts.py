@@ -6,7 +6,7 @@ from torch import nn
 
 import fedseal
 from fedseal import CannotCheck
-from fedseal.evidence.suspects import open_suspect
+from fedseal.suspects.opening import open_suspect
 
 
 @pytest.fixture(autouse=True)

@@ -14,13 +14,13 @@ from torch.nn import functional as F
 
 import fedseal
 from fedseal import CannotCheck, Fingerprinter
-from fedseal.attacks.disguise import disguised
-from fedseal.evidence.suspects import open_suspect
 from fedseal.fingerprints import scoring
 from fedseal.fingerprints.carried import carried_offsets
 from fedseal.fingerprints.folder import KeeperFolder
 from fedseal.fingerprints.history import History, history_of
 from fedseal.fingerprints.readings import readings_of
+from fedseal.simulation.attacks.disguise import disguised
+from fedseal.suspects.opening import open_suspect
 
 CLIENTS, ROUNDS = [f"site-{letter}" for letter in "abcd"], 4
 CUSTOMERS = [f"customer-{number:02}" for number in range(60)]

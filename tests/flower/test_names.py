@@ -11,7 +11,6 @@ from torch import nn
 
 import fedseal
 from fedseal import FedsealError
-from fedseal.evidence.registry import load_registry
 from fedseal.flower import (
     FingerprintStrategy,
     RobWEStrategy,
@@ -21,6 +20,7 @@ from fedseal.flower import (
     node_identity,
     robwe_client_app,
 )
+from fedseal.registry.registry import load_registry
 from fedseal.schemes.sanitizer.server import SanitizerServerHalf
 
 *DATA, DEFENCE = shares([20, 20, 20, 20])["datasets"]

@@ -11,8 +11,8 @@ from torch import nn
 
 import fedseal
 from fedseal import FedsealError
-from fedseal.evidence.registry import load_registry
 from fedseal.flower import RobWEStrategy, Site, robwe_client_app
+from fedseal.registry.registry import load_registry
 
 DATA = shares([20, 20, 20])["datasets"]
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from support import ROOT, key
 
 import fedseal
-from fedseal.evidence.keys import load_key
+from fedseal.registry.keys import load_key
 
 pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples/flower"

@@ -14,7 +14,6 @@ from support import assert_close, run, sample, shares
 
 import fedseal
 from fedseal import FedsealError
-from fedseal.experiment.directory import RunDirectory
 from fedseal.flower import (
     RobWEStrategy,
     SanitizerStrategy,
@@ -22,6 +21,7 @@ from fedseal.flower import (
     add_key_delivery,
     robwe_client_app,
 )
+from fedseal.simulation.experiment.directory import RunDirectory
 
 DATA = shares([40, 25, 33])
 EXAMPLE = sample()[0][:2]

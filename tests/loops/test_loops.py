@@ -11,8 +11,8 @@ from torch import nn
 
 import fedseal
 from fedseal import FedsealError
-from fedseal.evidence.keys import load_key
-from fedseal.evidence.registry import load_registry
+from fedseal.registry.keys import load_key
+from fedseal.registry.registry import load_registry
 from fedseal.schemes.sanitizer import distilling, pipeline
 
 EXAMPLE = sample()[0][:2]

@@ -9,12 +9,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 import fedseal
 from fedseal.data.datasets import from_dataset
-from fedseal.evidence.keys import load_key
 from fedseal.federation import training
-from fedseal.federation.records import Phase, Plan
+from fedseal.federation.checkpoint import read_checkpoint, write_checkpoint
+from fedseal.federation.messages import Phase, Plan
 from fedseal.models.copying import copy_model
 from fedseal.models.layout import find_layout
-from fedseal.parties.checkpoint import read_checkpoint, write_checkpoint
+from fedseal.registry.keys import load_key
 
 pytestmark = pytest.mark.slow
 SIZES = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -8,19 +8,19 @@ from support import run, sample, shares
 from torch import nn
 
 import fedseal
-from fedseal.evidence.keys import Key, bare_server_key
-from fedseal.evidence.registry import load_registry
-from fedseal.experiment.directory import RunDirectory
-from fedseal.federation.server import ServerHalf
+from fedseal.federation.members import Acceptance
+from fedseal.federation.scheme import Scheme
+from fedseal.federation.server_half import ServerHalf
 from fedseal.flower import FingerprintStrategy, Site, add_key_delivery, robwe_client_app
 from fedseal.flower.strategy import SchemeStrategy
 from fedseal.loops.client import LoopClient
 from fedseal.loops.server import open_server
-from fedseal.marks.placement import private_mark
-from fedseal.parties.members import Acceptance
-from fedseal.schemes.base import Scheme
+from fedseal.registry.keys import Key, bare_server_key
+from fedseal.registry.registry import load_registry
 from fedseal.schemes.catalogue import SCHEMES
 from fedseal.settings import Settings
+from fedseal.simulation.experiment.directory import RunDirectory
+from fedseal.watermarks.placement import private_mark
 
 
 class ToySettings(Settings):

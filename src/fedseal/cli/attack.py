@@ -17,11 +17,11 @@ def attack(
     as_json: AsJson = False,
 ) -> None:
     """Try to remove and to forge a run's marks, and say which attacks win."""
-    from fedseal.experiment.attacking import sweep
-    from fedseal.experiment.directory import RunDirectory
-    from fedseal.experiment.reporting import write_attack_plot, write_report
-    from fedseal.experiment.setup import UserInputs
-    from fedseal.report.headlines import ATTACK_COLUMNS, attack_outcome, attack_rows
+    from fedseal.simulation.experiment.attacking import sweep
+    from fedseal.simulation.experiment.directory import RunDirectory
+    from fedseal.simulation.experiment.reporting import write_attack_plot, write_report
+    from fedseal.simulation.experiment.setup import UserInputs
+    from fedseal.simulation.report.headlines import ATTACK_COLUMNS, attack_outcome, attack_rows
 
     directory = RunDirectory(folder)
     with progress() as show:

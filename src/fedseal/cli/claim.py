@@ -38,10 +38,10 @@ def claim(
     """Write a claim that an arbiter can check. Exits like verify, and writes only if verified."""
     from fedseal.disputes.claiming import claim_leak, claim_mark, require_free
     from fedseal.disputes.subject import Subject
-    from fedseal.evidence.keys import load_key
-    from fedseal.evidence.registry import load_registry
-    from fedseal.evidence.verification import never_a_verdict
     from fedseal.fingerprints.queries.opening import QueryOptions
+    from fedseal.registry.keys import load_key
+    from fedseal.registry.registry import load_registry
+    from fedseal.verification.verifying import never_a_verdict
 
     if bool(key) == bool(keys):
         raise FedsealError("Give either --key FILE, for a mark, or --keys DIR, for fingerprints.")

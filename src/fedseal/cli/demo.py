@@ -14,9 +14,9 @@ def demo(
     ] = None,
 ) -> None:
     """Run both schemes on the embedded sample, verify, and trace leaked copies."""
-    from fedseal.evidence.verification import verify
-    from fedseal.experiment.directory import RunDirectory, export
-    from fedseal.experiment.reporting import write_report
+    from fedseal.simulation.experiment.directory import RunDirectory, export
+    from fedseal.simulation.experiment.reporting import write_report
+    from fedseal.verification.verifying import verify
 
     if folder is None:
         folder = next(path for n in count(1) if not (path := Path(f"runs/demo-{n}")).exists())
@@ -47,11 +47,11 @@ def demo(
 
 
 def _trace_leaks(model: Path, folder: Path) -> None:
-    from fedseal.attacks.rounding import rounded
-    from fedseal.evidence.suspects import open_suspect
     from fedseal.fingerprints.issuing import Fingerprinter
     from fedseal.fingerprints.tracing import trace
-    from fedseal.report.scores import write_scores
+    from fedseal.simulation.attacks.rounding import rounded
+    from fedseal.simulation.report.scores import write_scores
+    from fedseal.suspects.opening import open_suspect
 
     out.print("Fingerprints: twenty clinics each get a copy of the sanitised model", style="bold")
     keeper, weights = (

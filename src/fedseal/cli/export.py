@@ -12,6 +12,6 @@ def export(
     file: Annotated[Path, typer.Option("--out", metavar="FILE", help="The file to write.")],
 ) -> None:
     """Write one client's whole personalised model as safetensors."""
-    from fedseal.experiment import directory
+    from fedseal.simulation.experiment import directory
 
     out.print(f"Wrote client {client}'s model to {directory.export(folder, client, file)}")

@@ -15,8 +15,8 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML report, of a run or of several compared."""
-    from fedseal.experiment.directory import RunDirectory
-    from fedseal.experiment.reporting import write_report
+    from fedseal.simulation.experiment.directory import RunDirectory
+    from fedseal.simulation.experiment.reporting import write_report
 
     file = file or folders[0] / ("report.html" if len(folders) == 1 else "comparison.html")
     if file.suffix.lower() not in (".html", ".htm"):

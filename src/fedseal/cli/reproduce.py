@@ -19,10 +19,10 @@ def reproduce(
     plan: Annotated[bool, typer.Option("--plan", help="Estimate the time; train nothing.")] = False,
 ) -> None:
     """Run a table or figure of either paper, beside its published values."""
-    from fedseal.experiment.loading import parse_overrides
-    from fedseal.reproduce.study import Study
-    from fedseal.reproduce.tables import TABLES
-    from fedseal.reproduce.writing import write_results
+    from fedseal.simulation.experiment.loading import parse_overrides
+    from fedseal.simulation.reproduce.study import Study
+    from fedseal.simulation.reproduce.tables import TABLES
+    from fedseal.simulation.reproduce.writing import write_results
 
     if table is None:
         print_table(([name, t.title] for name, t in TABLES.items()), ("Table", "Shows"))

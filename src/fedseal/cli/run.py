@@ -13,8 +13,8 @@ def run(
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in DIR.")] = False,
 ) -> None:
     """Simulate a federation, and write its models, keys and report."""
-    from fedseal.evidence.keys import load_key
-    from fedseal.experiment.directory import RunDirectory
+    from fedseal.registry.keys import load_key
+    from fedseal.simulation.experiment.directory import RunDirectory
 
     summary = train(experiment, folder, overrides or [], resume)
     directory = RunDirectory(folder)
@@ -38,10 +38,10 @@ def run(
 def train(
     experiment: str, folder: Path, overrides: list[str], resume: bool, report: bool = True
 ) -> dict[str, Any]:
-    from fedseal.experiment.directory import RunDirectory
-    from fedseal.experiment.loading import load_experiment, parse_overrides
-    from fedseal.experiment.runner import execute, refuse_stored_code
-    from fedseal.report.headlines import headlines
+    from fedseal.simulation.experiment.directory import RunDirectory
+    from fedseal.simulation.experiment.loading import load_experiment, parse_overrides
+    from fedseal.simulation.experiment.runner import execute, refuse_stored_code
+    from fedseal.simulation.report.headlines import headlines
 
     changes = parse_overrides(overrides)
     refuse_stored_code(experiment, folder, changes)

@@ -23,7 +23,7 @@ def stamp(
 ) -> None:
     """Have an authority date a registry, and store its timestamp in the registry's file."""
     from fedseal.disputes import stamping
-    from fedseal.evidence.entries import printable
+    from fedseal.registry.entries import printable
 
     file, found = stamping.stamp(registry, authority, certificates or (), timeout)
     if as_json:

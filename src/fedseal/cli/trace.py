@@ -73,6 +73,6 @@ def trace(
     else:
         out.print(str(found))
     if figure:
-        from fedseal.report.scores import write_scores
+        from fedseal.simulation.report.scores import write_scores
 
         write_scores({"Scores": found}, figure)

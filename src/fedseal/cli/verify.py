@@ -41,10 +41,10 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check a suspect against a key. Exits 0 if verified, 1 if not, 2 if it could not check."""
-    from fedseal.evidence import verification
-    from fedseal.evidence.arbiter import TITLE, arbiter_report
-    from fedseal.evidence.keys import load_key
+    from fedseal.registry.keys import load_key
     from fedseal.storage import starts_with, write_atomically
+    from fedseal.verification import verifying as verification
+    from fedseal.verification.arbiter import TITLE, arbiter_report
 
     if report and report.exists() and not starts_with(report, TITLE):
         raise FedsealError(f"{report} exists and is not a report. Choose another name.")

@@ -7,8 +7,8 @@ from urllib import request
 from urllib.parse import unquote, urlsplit
 
 from fedseal.errors import FedsealError
-from fedseal.evidence.credentials import is_loopback, require_private_route
-from fedseal.evidence.entries import MAX_STAMP_BYTES
+from fedseal.registry.entries import MAX_STAMP_BYTES
+from fedseal.suspects.credentials import is_loopback, require_private_route
 
 
 def post_to_authority(url: str, query: bytes, timeout: float) -> bytes:

@@ -13,13 +13,13 @@ from fedseal.disputes.key_grounds import KeyGrounds, secret_to_reveal
 from fedseal.disputes.leak_grounds import MAX_RECIPIENTS, LeakGrounds
 from fedseal.disputes.subject import Subject
 from fedseal.errors import CannotCheck, FedsealError, nearest
-from fedseal.evidence.keys import Key, public_key
-from fedseal.evidence.registry import Registry
-from fedseal.evidence.suspects import Source
-from fedseal.evidence.verification import examine
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.history import history_of
 from fedseal.fingerprints.marking import model_hash, tensor_hashes
+from fedseal.registry.keys import Key, public_key
+from fedseal.registry.registry import Registry
+from fedseal.suspects.opening import Source
+from fedseal.verification.verifying import examine
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ from fedseal.disputes.grounds import SHA256, Models
 from fedseal.disputes.key_grounds import KeyGrounds
 from fedseal.disputes.leak_grounds import LeakGrounds
 from fedseal.errors import FedsealError, first_line
-from fedseal.evidence.commitments import is_signed
-from fedseal.evidence.entries import printable
-from fedseal.evidence.keys import signing_key
-from fedseal.evidence.registry import Registry
 from fedseal.fingerprints.marking import model_hash, tensor_hashes
-from fedseal.marks.record import Blob, Bytes32, Record, canonical
+from fedseal.records import Blob, Bytes32, Record, canonical
+from fedseal.registry.commitments import is_signed
+from fedseal.registry.entries import printable
+from fedseal.registry.keys import signing_key
+from fedseal.registry.registry import Registry
 from fedseal.storage import (
     read_bytes,
     require_known_version,

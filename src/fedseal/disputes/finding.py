@@ -8,8 +8,8 @@ from typing import Any
 from fedseal.disputes.claims import Claim
 from fedseal.disputes.grounds import Outcome
 from fedseal.disputes.timestamps import Timestamp
-from fedseal.evidence.entries import printable
-from fedseal.evidence.suspects import Suspect
+from fedseal.registry.entries import printable
+from fedseal.suspects.suspect import Suspect
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedseal.disputes.subject import Subject
-from fedseal.evidence.registry import Registry
-from fedseal.marks.record import Record
+from fedseal.records import Record
+from fedseal.registry.registry import Registry
 
 Models = Mapping[str, Mapping[str, Tensor]]
 """The models that are attached to a claim, by their hashes."""

@@ -13,12 +13,12 @@ from fedseal.disputes.grounds import Case, Models, Outcome
 from fedseal.disputes.subject import Subject
 from fedseal.disputes.timestamps import Dates, load_certificates
 from fedseal.errors import CannotCheck, FedsealError, first_line
-from fedseal.evidence.dating import position_of
-from fedseal.evidence.registry import Registry
-from fedseal.evidence.suspects import Source
-from fedseal.evidence.suspects.stored_model import hash_of_files
-from fedseal.evidence.verification import never_a_verdict
 from fedseal.fingerprints.queries.opening import QueryOptions
+from fedseal.formats.stored_model import hash_of_files
+from fedseal.registry.registry import Registry
+from fedseal.suspects.opening import Source
+from fedseal.verification.dating import position_of
+from fedseal.verification.verifying import never_a_verdict
 
 
 def judge(

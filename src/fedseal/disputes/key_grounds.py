@@ -6,13 +6,13 @@ from pydantic import Field, model_validator
 
 from fedseal.disputes.grounds import SHA256, Case, Grounds, Outcome
 from fedseal.errors import FedsealError
-from fedseal.evidence.dating import Registration
-from fedseal.evidence.keys import Key, public_key
-from fedseal.evidence.membership import Standing
-from fedseal.evidence.proofs import Evidence
-from fedseal.evidence.registry import Registry
-from fedseal.evidence.verification import examine
-from fedseal.marks.record import Bytes32
+from fedseal.records import Bytes32
+from fedseal.registry.keys import Key, public_key
+from fedseal.registry.membership import Standing
+from fedseal.registry.registry import Registry
+from fedseal.verification.dating import Registration
+from fedseal.verification.verifying import examine
+from fedseal.watermarks.proofs import Evidence
 
 MAX_WORK = 1 << 31
 _SIGNING_SECRET = (

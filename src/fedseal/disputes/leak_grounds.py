@@ -7,17 +7,17 @@ from pydantic import Field, model_validator
 
 from fedseal.disputes.grounds import SHA256, Case, Grounds, Outcome
 from fedseal.errors import CannotCheck
-from fedseal.evidence.registry import Registry
-from fedseal.evidence.statistics import CONCLUSIVE, THRESHOLD, corrected, doubt, explained_by_base
-from fedseal.evidence.suspects import Suspect
-from fedseal.evidence.verification import cautions
 from fedseal.fingerprints.by_weights import trace_weights
 from fedseal.fingerprints.correlation import chance_of
 from fedseal.fingerprints.history import History, RecordedModel
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.offsets import commitment
 from fedseal.fingerprints.result import SUPPLIED_NOTE, Leak, Trace
-from fedseal.marks.record import Bytes32, Record
+from fedseal.records import Bytes32, Record
+from fedseal.registry.registry import Registry
+from fedseal.statistics import CONCLUSIVE, THRESHOLD, corrected, doubt, explained_by_base
+from fedseal.suspects.suspect import Suspect
+from fedseal.verification.verifying import cautions
 
 MAX_RECIPIENTS = 100
 _FRAMING = (

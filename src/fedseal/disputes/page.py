@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedseal.disputes.finding import Finding, Ruling
 from fedseal.errors import FedsealError
-from fedseal.evidence.entries import printable
+from fedseal.registry.entries import printable
 from fedseal.storage import starts_with, write_atomically
 
 _OPENING = "<!doctype html>\n<!-- A finding of fedseal. -->"

@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import NoReturn
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.examination import Examination
-from fedseal.evidence.suspects import Source, Suspect, open_suspect
-from fedseal.evidence.suspects.connection import Connection
-from fedseal.evidence.suspects.functions import Function
-from fedseal.evidence.suspects.stored_model import StoredModel
-from fedseal.evidence.suspects.text_endpoint import is_text_url
 from fedseal.fingerprints.history import History
 from fedseal.fingerprints.queries.opening import QueryOptions, is_only_answers
 from fedseal.fingerprints.result import Trace
 from fedseal.fingerprints.tracing import trace_history
+from fedseal.formats.stored_model import StoredModel
 from fedseal.models.build import BUILT_IN
+from fedseal.suspects.connection import Connection
+from fedseal.suspects.functions import Function
+from fedseal.suspects.opening import Source, open_suspect
+from fedseal.suspects.suspect import Suspect
+from fedseal.suspects.text_endpoint import is_text_url
+from fedseal.verification.examination import Examination
 
 
 class Subject:

@@ -11,8 +11,8 @@ from cryptography import x509
 
 from fedseal.disputes.authority import post_to_authority
 from fedseal.errors import FedsealError, first_line
-from fedseal.evidence.entries import Stamp
-from fedseal.evidence.registry import Registry
+from fedseal.registry.entries import Stamp
+from fedseal.registry.registry import Registry
 from fedseal.storage import read_bytes
 
 MAX_CERTIFICATE_BYTES = 4 << 20

@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedseal.federation.batch_norm import is_statistic, outlying_statistics
-from fedseal.federation.records import Receipt
+from fedseal.federation.messages import Receipt
 from fedseal.federation.screening import Screening, capped, clip_factor
 from fedseal.models.weights import Weights
 from fedseal.settings import Settings

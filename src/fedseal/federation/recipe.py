@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.data.examples import Examples
+from fedseal.federation.messages import Plan
 from fedseal.federation.optimisers import Optimisation
-from fedseal.federation.records import Plan
 from fedseal.models.calls import Inputs, field_of
 from fedseal.models.layout import Layout
 from fedseal.models.weights import logits

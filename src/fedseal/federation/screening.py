@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedseal.federation.batch_norm import is_statistic
-from fedseal.federation.records import Upload
+from fedseal.federation.messages import Upload
 from fedseal.models.weights import Weights
 from fedseal.settings import Settings
 

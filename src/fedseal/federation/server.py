@@ -1,174 +1,237 @@
-"""The server half that only averages. Schemes extend it with their own steps."""
+"""The server of any scheme: its rounds and its checkpoint."""
 
-import logging
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from pathlib import Path
 from typing import Any
 
-from fedseal.federation.averaging import (
-    Aggregation,
-    Contribution,
-    RoundAverage,
-    ServerOptimiser,
-    moved,
+from torch import Tensor
+
+from fedseal.errors import FedsealError
+from fedseal.federation.checkpoint import (
+    CHECKPOINT_FILE,
+    State,
+    read_checkpoint,
+    write_checkpoint,
 )
-from fedseal.federation.records import Receipt, Upload
-from fedseal.federation.screening import Screen, Screening, difference
-from fedseal.models.weights import Weights
-
-log = logging.getLogger("fedseal.uploads")
-Progress = Callable[[int, int], None]
-
-
-def log_refusal(round: int, client: object, reason: str) -> None:
-    log.warning("Round %d: client %s's upload %s, and is left out.", round + 1, client, reason)
+from fedseal.federation.members import Acceptance, Names, refuse_unregistered
+from fedseal.federation.messages import Broadcast, Receipt, Upload
+from fedseal.federation.registrar import Registrar
+from fedseal.federation.scheme import Scheme, ServerInputs
+from fedseal.federation.server_half import Progress
+from fedseal.fingerprints.issuing import Fingerprinter
+from fedseal.models.weights import Weights, aliases_of, require_form
 
 
-@dataclass(frozen=True)
-class RoundRules:
-    """How a server screens and averages, whatever its scheme."""
+class Server(Registrar):
+    """Runs a scheme's server half, and keeps in `folder` all that it needs to go on after a kill.
 
-    trained: Collection[str]
-    screening: Screening
-    aggregation: Aggregation
+    Making one refuses whatever can be refused, and writes nothing. Then call `open`.
+    """
 
-
-@dataclass(frozen=True)
-class Submission:
-    """An upload that passed screening."""
-
-    upload: Upload
-    """Without its fingerprint, if it had one."""
-    update: Weights
-    """Its difference from the model that its client was sent."""
-    as_received: Weights
-
-
-class ServerHalf:
-    """The shared model, and the steps of a round: receive each upload, settle, and close."""
-
-    def __init__(self, weights: Weights, rules: RoundRules) -> None:
-        self.weights, self.round = weights, 0
-        self.flagged: set[int] = set()
-        self._screen = Screen(rules.screening)
-        self._by_samples = rules.aggregation.weighting == "samples"
-        self._optimiser = ServerOptimiser(rules.aggregation, rules.trained)
-        self._holds_uploads = False
-        self._open_round()
-
-    def _open_round(self) -> None:
-        self._refusals: list[Receipt] = []
-        self._average = RoundAverage(self.weights, self._screen.settings, self._holds_uploads)
-        self._settled: list[Contribution] | None = None
-
-    def start_from(self, weights: Weights) -> None:
-        """Begin the round from the model of an outside aggregator, and hold the uploads for it."""
-        self.weights, self._holds_uploads = weights, True
-        self._open_round()
-
-    def model_for(self, client: int) -> Weights:
-        """What a client is sent. A scheme may give each its own, the same throughout a round."""
-        return self.weights
-
-    def receive(self, upload: Upload, restore: Callable[[Weights], Weights] | None = None) -> None:
-        """`restore` takes a fingerprint off the upload."""
-        if fault := self._screen.envelope_fault(upload, self.round):
-            return self.reject(Receipt(upload.client, False, fault))
-        sent = self.model_for(upload.client)
-        update, as_received = self._screen.admit(upload, sent), upload.weights
-        if isinstance(update, str):
-            return self.reject(Receipt(upload.client, False, update))
-        if restore:
-            upload = replace(upload, weights=restore(as_received))
-            update = difference(upload.weights, sent)
-        return self._examine(Submission(upload, update, as_received))
-
-    def _examine(self, submission: Submission) -> None:
-        """A scheme's look at a well-formed upload, which ends in `_accept` or `reject`."""
-        self._accept(Receipt(submission.upload.client, True), submission)
-
-    def reject(self, receipt: Receipt) -> None:
-        log_refusal(self.round, receipt.client, receipt.reason)
-        self._refusals.append(receipt)
-
-    def _accept(
-        self, receipt: Receipt, submission: Submission, update: Weights | None = None
+    def __init__(
+        self,
+        scheme: Scheme[Any],
+        inputs: ServerInputs[Any],
+        folder: Path,
+        *,
+        resume: bool = False,
+        names: Names | None = None,
     ) -> None:
-        """`update` stands in for the submission's own, if the scheme has treated that."""
-        upload, update = submission.upload, update or submission.update
-        is_exact = update is submission.update and not self.sends_own_models
-        weight = upload.samples if self._by_samples else 1
-        contribution = Contribution(receipt, update, weight, upload.weights if is_exact else None)
-        self._average.add(contribution, self._by_samples)
+        weighting = inputs.aggregation.weighting or scheme.weighting
+        aggregation = inputs.aggregation.model_copy(update={"weighting": weighting})
+        inputs = replace(inputs, aggregation=aggregation)
+        super().__init__(scheme, inputs, folder, resume, names or {})
+        self._resume, self.aliases = resume, aliases_of(inputs.model)
+        self.half = scheme.server_half(inputs, self.key, self.issued)
+        if resume and self.frozen.weights and not self.frozen.take_stored():
+            # The first release kept them in every checkpoint.
+            state = read_checkpoint(folder) or {"server": {}}
+            self.frozen.take_from(state["server"].get("weights", {}))
+        self.fingerprints: Fingerprinter | None = None
+        self._keepers = self.members.keepers_in_training if self.members else set()
+        """The public keys of the keepers whose copies this federation has been sent."""
+        self._given_copies: set[int] = set()
+        self.has_stored_model = False
+        """Whether `weights` came from a checkpoint."""
+
+    @property
+    def round(self) -> int:
+        return self.half.round
+
+    @property
+    def weights(self) -> Weights:
+        """The shared model, without frozen tensors, heads or any client's fingerprint."""
+        return self.half.weights
+
+    def open(self) -> State:
+        """Store the keys, and go on from the checkpoint. Returns what was saved beside it."""
+        state = read_checkpoint(self.folder)
+        if state and not self._resume:
+            raise FedsealError(
+                f"{self.folder} holds {state['server']['round']} rounds of training, which would "
+                "be lost. Pass resume=True to go on from them, or choose a new folder."
+            )
+        if state:
+            self._load(state)
+        self._store_keys()
+        self.frozen.store(replace=not self._resume)
+        return state or {}
+
+    def _load(self, state: State) -> None:
+        stored = state["server"].get("weights", self.weights)
+        fits = all(n in stored and stored[n].shape == t.shape for n, t in self.weights.items())
+        if not fits or state.get("federation", self.federation.hex()) != self.federation.hex():
+            raise FedsealError(
+                f"{self.folder / CHECKPOINT_FILE} is from another run, model or head. Restore this "
+                "run's own checkpoint and keys, or start in a new folder."
+            )
+        self.half.load_state(state["server"])
+        self._keepers |= set(state.get("keepers", ()))
+        self.has_stored_model = "weights" in state["server"]
+        self._lacking_frozen = set(state.get("lacking_frozen", range(self.clients)))
+        self._is_registered = True
+
+    def save(self, **beside: Any) -> None:
+        own = {
+            "server": self.half.state(),
+            "federation": self.federation.hex(),
+            "head": list(self.inputs.layout.head_modules),
+            "lacking_frozen": sorted(self._lacking_frozen),
+        }
+        keepers = {"keepers": sorted(self._keepers)} if self._keepers else {}
+        write_checkpoint(self.folder, own | keepers | beside)
+
+    def use_fingerprints(self, keeper: Fingerprinter) -> None:
+        """From now on each client is sent a copy of its own, and the registry names the keeper."""
+        # A trace tells a leaker from the others by the models that followed, so one keeper must
+        # hold them all.
+        if self._keepers and keeper.public_key.hex() not in self._keepers:
+            raise FedsealError(
+                f"The federation in {self.folder} has been sent the fingerprints of another keeper "
+                f"than {keeper.folder}. Give that keeper's folder, restored from a copy if need "
+                "be, or start in a new folder."
+            )
+        self.fingerprints = keeper
+        self._keepers.add(keeper.public_key.hex())
+        if self.members:
+            self.members.add_keeper(keeper.public_key, self.round)
+
+    def require_keeper(self) -> None:
+        """One unmarked model would let every client leak without a trace."""
+        if self._keepers and self.fingerprints is None:
+            raise FedsealError(
+                f"The federation in {self.folder} is fingerprinted, and would now be sent unmarked "
+                "models. Give its keeper again: pass fingerprints=Fingerprinter(FOLDER), or on "
+                "Flower wrap the strategy in FingerprintStrategy."
+            )
+
+    def register(self, acceptances: Iterable[Acceptance]) -> str | None:
+        super().register(acceptances)
+        if self.fingerprints:  # it may have come before there was a registry
+            self.use_fingerprints(self.fingerprints)
+        return self.digest
+
+    def broadcast(self, client: int | None = None, *, last: bool = False) -> Broadcast:
+        """What a client is sent. Without `client`, what all are sent, if that is one model."""
+        if not self._is_registered:
+            raise FedsealError("Call register() with the clients' commitments before training.")
+        self.require_keeper()
+        if client is None and self.sends_own_models:
+            raise FedsealError("Each client has a copy of its own. Say whose: broadcast(to=N).")
+        if client is not None and self.has_left(self._number(client)):
+            raise FedsealError(f"Client {client} has left, and is sent nothing more.")
+        unregistered = self._unregistered(range(self.clients) if client is None else [client])
+        if client is not None and unregistered:
+            refuse_unregistered(client)
+        weights = self.weights if client is None else self.model_for(int(client))
+        lacks = bool(self._lacking_frozen) if client is None else client in self._lacking_frozen
+        frozen = self.frozen.weights if lacks else {}
+        return Broadcast(self.round, weights | frozen, last, unregistered)
+
+    def _unregistered(self, clients: Iterable[int]) -> tuple[int, ...]:
+        return tuple(filter(self.members.is_unregistered, clients)) if self.members else ()
 
     @property
     def sends_own_models(self) -> bool:
-        return type(self).model_for is not ServerHalf.model_for
+        return self.fingerprints is not None or self.half.sends_own_models
 
-    def _after_uploads(self) -> None:
-        """A scheme's work that needs all of a round's uploads."""
+    def model_for(self, client: int) -> Weights:
+        """With fingerprints, the copy is on record before it is returned."""
+        weights = self.half.model_for(client)
+        if self.fingerprints is None:
+            return weights
+        self._given_copies.add(client)
+        return self.fingerprints.issue(weights, self.recipient(client), self.round + 1)
 
-    def _settle(self) -> list[Contribution]:
-        if self._settled is None:
-            self._after_uploads()
-            self._settled = self._average.settle(model_is_trained=self.round > 0)
-            for receipt in (c.receipt for c in self._settled if "BatchNorm" in c.receipt.reason):
-                log.warning(
-                    "Round %d: client %d's upload %s.",
-                    self.round + 1,
-                    receipt.client,
-                    receipt.reason,
-                )
-        return self._settled
+    def receive(self, upload: Upload) -> None:
+        if not isinstance(upload.client, Integral) or not 0 <= upload.client < self.clients:
+            return self.half.reject(Receipt(upload.client, False, "comes from an unknown client"))
+        client, restore = int(upload.client), None
+        upload = replace(upload, client=client, weights=self.as_own(upload.weights))
+        if self.members and (fault := self.members.fault_of(upload)):
+            return self.half.reject(Receipt(client, False, fault))
+        if self.fingerprints:
+            if client not in self._given_copies:
+                return self.half.reject(Receipt(client, False, "follows no copy of this round"))
+            sender, sent = self.recipient(client), self.half.model_for(client)
+            restore = partial(self.fingerprints.restore, sender=sender, sent=sent)
+        self._lacking_frozen.discard(client)
+        return self.half.receive(upload, restore)
 
-    def accepted(self) -> dict[int, tuple[Weights, float]]:
-        """After `start_from` and the last upload: each model to average, and its weight."""
+    def start_from(self, weights: Mapping[str, Tensor], subject: str) -> None:
+        """Begin a round from the model of an aggregator outside fedseal."""
+        self.half.start_from(self.own_copy(weights, subject))
+        self._given_copies = set()
+
+    def own_copy(self, weights: Mapping[str, Tensor], subject: str) -> Weights:
+        require_form(weights, self.weights, subject)
+        own = self.as_own(weights)
+        return {name: own[name].detach().to(t, copy=True) for name, t in self.weights.items()}
+
+    def as_own(self, weights: Any) -> Any:
+        """With tied tensors under one name, and in the model's types, which noise may change."""
+        if not isinstance(weights, Mapping):
+            return weights
         return {
-            c.receipt.client: (c.result or moved(self.weights, c.update), c.weight)
-            for c in self._settle()
+            name: _in_type_of(tensor, self.weights.get(name))
+            for name, tensor in weights.items()
+            if name not in self.aliases
         }
 
-    def close_round(self, averaged: Weights | None = None) -> list[Receipt]:
-        """Average what was accepted, or take an outside aggregator's result.
+    def with_aliases(self, weights: Weights) -> Weights:
+        tied = {alias: weights[first] for alias, first in self.aliases.items() if first in weights}
+        return weights | tied
 
-        With no good upload the model stays as it was.
-        """
-        accepted = [contribution.receipt for contribution in self._settle()]
-        if accepted and not self._holds_uploads:
-            averaged = moved(self.weights, self._optimiser.step(self._average.mean()))
-        if averaged is not None:
-            self.weights = averaged
-            self._after_averaging()
-        receipts = self._refusals + accepted
-        self.round += 1
-        self._screen.next_round()
-        self._open_round()
+    def close_round(self, averaged: Weights | None = None, *, save: bool = True) -> list[Receipt]:
+        """`averaged` is the result of an outside aggregator, if there is one."""
+        receipts = self.half.close_round(averaged)
+        self._given_copies = set()
+        if save:
+            self.save()
         return receipts
 
-    def _after_averaging(self) -> None:
-        """A scheme's change to the new model, whose tensors nobody else holds yet."""
+    def finish(self, progress: Progress = lambda *_: None) -> None:
+        """The scheme's work after the last round, which may complete the keys that it issued."""
+        if self.fingerprints:
+            self.fingerprints.remember(self.weights)
+        self.half.finish(progress)
+        if self.fingerprints:
+            self.fingerprints.remember(self.weights)
+        for key in self.issued:
+            key.save(self.key_file(key.client))
 
-    def finish(self, progress: Progress) -> None:
-        """A scheme's work after the last round."""
+    def require_usable_result(self) -> None:
+        """After `finish`, and before the model is handed out. A simulation only measures it."""
+        if fault := self.half.fault_of_result():
+            raise FedsealError(fault)
 
-    def fault_of_result(self) -> str | None:
-        """After `finish`, why the model must not be handed out, with the remedy."""
-        return None
 
-    def state(self) -> dict[str, Any]:
-        return {
-            "round": self.round,
-            "weights": self.weights,
-            "flagged": sorted(self.flagged),
-            "seen": self._screen.state(),
-            "moments": self._optimiser.moments,
-        }
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        """The first release stored no moments, and beside an outside aggregator no model."""
-        self.round, self.flagged = state["round"], set(state.get("flagged", ()))
-        stored = state.get("weights", self.weights)
-        self.weights = {name: stored[name].to(t.device) for name, t in self.weights.items()}
-        self._screen.load_state(state["seen"])
-        self._optimiser.moments = state.get("moments", {})
-        self._open_round()
+def _in_type_of(tensor: Any, own: Tensor | None) -> Any:
+    if own is None or not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
+        return tensor
+    if own.is_floating_point():
+        return tensor.to(own.dtype)
+    return tensor.round().to(own.dtype) if tensor.isfinite().all() else tensor

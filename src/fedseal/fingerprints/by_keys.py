@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from fedseal.errors import CannotCheck, FedsealError
-from fedseal.evidence.examination import Examination
-from fedseal.evidence.keys import load_key
-from fedseal.evidence.registry import Registry
-from fedseal.evidence.statistics import THRESHOLD, corrected, doubt
 from fedseal.fingerprints.result import Trace
+from fedseal.registry.keys import load_key
+from fedseal.registry.registry import Registry
+from fedseal.statistics import THRESHOLD, corrected, doubt
+from fedseal.verification.examination import Examination
 
 _ONE_MODEL_FOR_ALL = ("sanitizer", "fedipr")
 """The schemes that put every client's mark into the model that all of them get."""

@@ -6,7 +6,6 @@ from dataclasses import replace
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.suspects import Suspect
 from fedseal.fingerprints.decision import Score, count_tests, decide, with_conclusiveness
 from fedseal.fingerprints.history import History, RecordedModel
 from fedseal.fingerprints.leading import RANKS, LeadingPart
@@ -14,6 +13,7 @@ from fedseal.fingerprints.readings import Readings, readings_of
 from fedseal.fingerprints.result import Trace
 from fedseal.fingerprints.scoring import marked_values, scores_of, screened_share
 from fedseal.fingerprints.unrecorded_mean import is_untrained, perhaps_senders
+from fedseal.suspects.suspect import Suspect
 
 _LEADING_BUDGET = 2e8
 """The values that are projected for the leading parts, beyond those of the last two rounds."""

@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 
-from fedseal.evidence.statistics import CONCLUSIVE, THRESHOLD, corrected
 from fedseal.fingerprints.carried import MOST_OF_AN_OFFSET
 from fedseal.fingerprints.correlation import chance_of, combined
 from fedseal.fingerprints.history import History, RecordedModel
 from fedseal.fingerprints.result import RESEARCH_NOTE, Leak, Trace
+from fedseal.statistics import CONCLUSIVE, THRESHOLD, corrected
 
 WORTH_CHECKING = 4.5
 """Every threshold is higher, so the images of those who score less need not be measured."""

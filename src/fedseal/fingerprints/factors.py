@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fedseal.evidence.suspects import LoraPair
-from fedseal.evidence.suspects.lazy_weights import require_finite
 from fedseal.fingerprints.residuals import Unmarked
+from fedseal.formats.lazy_weights import require_finite
+from fedseal.formats.lora import LoraPair
 from fedseal.models.weights import Weights
 
 _RELATED = 0.1

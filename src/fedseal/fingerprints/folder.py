@@ -9,10 +9,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fedseal.errors import FedsealError, first_line
-from fedseal.evidence.keys import public_key
 from fedseal.fingerprints.marking import Marking, model_hash, tensor_hashes
 from fedseal.fingerprints.offsets import commitment, recipient_secret
 from fedseal.fingerprints.record import Entry, RecordFile
+from fedseal.registry.keys import public_key
 from fedseal.storage import as_path, read_json, require_known_version
 
 SECRET_FILE, RECORD_FILE = "secret.json", "record.jsonl"

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fedseal.errors import CannotCheck, FedsealError
+from fedseal.expansion import derive_secret
 from fedseal.fingerprints.folder import KeeperFolder
 from fedseal.fingerprints.residuals import Unmarked
-from fedseal.marks.expansion import derive_secret
 
 
 @dataclass(frozen=True, eq=False)

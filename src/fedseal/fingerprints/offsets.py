@@ -16,7 +16,7 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
-from fedseal.marks.expansion import derive_secret
+from fedseal.expansion import derive_secret
 
 _LEVELS = 1 << 16
 _STEP_WIDTH = 0.25

@@ -10,18 +10,19 @@ from functools import partial
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.alignment import Alignment, undisguised
-from fedseal.evidence.alignment.naming import RENAMED
-from fedseal.evidence.alignment.rounds import aligned_to_nearest
-from fedseal.evidence.suspects import LazyWeights, Suspect, lora_pairs, open_suspect
-from fedseal.evidence.suspects.lazy_weights import Entries
-from fedseal.evidence.suspects.lora import adapted_names
-from fedseal.evidence.suspects.matching import OtherArchitecture, shapes_of
-from fedseal.evidence.suspects.parts import parts_in
-from fedseal.evidence.suspects.weight_set import WeightSet
 from fedseal.fingerprints.factors import factors_of
 from fedseal.fingerprints.residuals import Residual, Sample, Unmarked, residuals_of
+from fedseal.formats.lazy_weights import Entries, LazyWeights
+from fedseal.formats.lora import adapted_names, lora_pairs
+from fedseal.formats.matching import OtherArchitecture, shapes_of
+from fedseal.formats.parts import parts_in
+from fedseal.formats.weight_set import WeightSet
 from fedseal.models.layout import Shapes
+from fedseal.suspects.alignment import Alignment, undisguised
+from fedseal.suspects.alignment.naming import RENAMED
+from fedseal.suspects.alignment.rounds import aligned_to_nearest
+from fedseal.suspects.opening import open_suspect
+from fedseal.suspects.suspect import Suspect
 
 
 @dataclass

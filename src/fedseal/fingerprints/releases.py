@@ -7,17 +7,17 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from fedseal.errors import FedsealError, nearest
-from fedseal.evidence.suspects.writing import Contents, Destination, ModelFile, Part, contents_of
-from fedseal.evidence.suspects.writing.variants import (
+from fedseal.fingerprints.folder import find_keeper
+from fedseal.fingerprints.issuing import Fingerprinter
+from fedseal.fingerprints.planning import FEWEST_VALUES
+from fedseal.fingerprints.recipients import recipient_name
+from fedseal.formats.writing import Contents, Destination, ModelFile, Part, contents_of
+from fedseal.formats.writing.variants import (
     Variants,
     group_variants,
     is_quantised,
     require_no_unmarked_repeat,
 )
-from fedseal.fingerprints.folder import find_keeper
-from fedseal.fingerprints.issuing import Fingerprinter
-from fedseal.fingerprints.planning import FEWEST_VALUES
-from fedseal.fingerprints.recipients import recipient_name
 from fedseal.models.weights import Weights
 from fedseal.storage import as_path
 

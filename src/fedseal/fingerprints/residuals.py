@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedseal.evidence.suspects.lazy_weights import require_finite
 from fedseal.fingerprints.leading import LeadingPart
 from fedseal.fingerprints.marking import Marking
+from fedseal.formats.lazy_weights import require_finite
 
 _BLOCK_VALUES = 1 << 18
 _BLOCK_VALUES_OF_LEADING_PART = 1 << 22

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from fedseal.evidence.statistics import CONCLUSIVE
+from fedseal.statistics import CONCLUSIVE
 
 RESEARCH_NOTE = "The secret is a research one, which anyone can derive, so this proves nothing."
 SUPPLIED_NOTE = (

@@ -8,15 +8,16 @@ from typing import Any
 from torch import nn
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.registry import Registry, load_registry
-from fedseal.evidence.suspects import Source, Suspect, open_suspect
-from fedseal.evidence.verification import examine_suspect, never_a_verdict
 from fedseal.fingerprints.by_keys import trace_keys
 from fedseal.fingerprints.by_weights import trace_weights
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.history import History, history_of
 from fedseal.fingerprints.queries import QueryOptions, is_only_answers, trace_queries
 from fedseal.fingerprints.result import Trace
+from fedseal.registry.registry import Registry, load_registry
+from fedseal.suspects.opening import Source, open_suspect
+from fedseal.suspects.suspect import Suspect
+from fedseal.verification.verifying import examine_suspect, never_a_verdict
 
 File = str | os.PathLike[str]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from fedseal.errors import FedsealError
-from fedseal.evidence.keys import public_key
+from fedseal.expansion import SECRET_BYTES
 from fedseal.fingerprints.folder import (
     RECORD_FILE,
     RECORD_VERSION,
@@ -21,8 +21,8 @@ from fedseal.fingerprints.folder import (
 )
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.record import Entry, line_of
-from fedseal.marks.expansion import SECRET_BYTES
 from fedseal.models.weights import Weights
+from fedseal.registry.keys import public_key
 from fedseal.storage import FORMAT_VERSION, tensors_to_bytes, write_atomically, write_document
 
 log = logging.getLogger("fedseal")

@@ -7,13 +7,13 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedseal.errors import FedsealError
+from fedseal.federation.checkpoint import REGISTRY_FILE
+from fedseal.federation.members import Acceptance
+from fedseal.federation.server import Server
 from fedseal.flower import messages
 from fedseal.flower.messages import content, values_in
 from fedseal.flower.names import NodeNames
 from fedseal.flower.roster import Roster, ask
-from fedseal.parties.checkpoint import REGISTRY_FILE
-from fedseal.parties.members import Acceptance
-from fedseal.parties.server import Server
 from fedseal.storage import read_bytes
 
 log = logging.getLogger("fedseal")

@@ -8,10 +8,10 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedseal.evidence.keys import Key, key_name, public_key, signing_key
+from fedseal.expansion import SECRET_BYTES
 from fedseal.flower import messages
 from fedseal.flower.messages import config_in, content, greeting, values_in, weights_in
-from fedseal.marks.expansion import SECRET_BYTES
+from fedseal.registry.keys import Key, key_name, public_key, signing_key
 from fedseal.storage import read_json, write_atomically, write_document, write_weights
 
 Handler = Callable[[Message, Context], Message]

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from fedseal.errors import FedsealError
+from fedseal.federation.server import Server
 from fedseal.fingerprints.recipients import recipient_name
 from fedseal.flower.names import NodeNames
-from fedseal.parties.server import Server
 from fedseal.storage import read_json, write_json
 
 

@@ -10,11 +10,11 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedseal.errors import FedsealError
-from fedseal.evidence.registry import is_signed
+from fedseal.federation.server import Server
 from fedseal.flower.messages import HELLO, content, greeting, values_in
 from fedseal.flower.names import NodeNames
 from fedseal.flower.places import Places
-from fedseal.parties.server import Server
+from fedseal.registry.registry import is_signed
 
 log = logging.getLogger("fedseal")
 PAUSE = 1.0

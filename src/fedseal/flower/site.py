@@ -14,7 +14,7 @@ from torch import nn
 
 from fedseal.data.datasets import probe_of
 from fedseal.errors import FedsealError
-from fedseal.federation.records import Broadcast
+from fedseal.federation.messages import Broadcast
 from fedseal.flower import messages
 from fedseal.flower.messages import (
     as_record,

@@ -9,14 +9,14 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 
 from fedseal.errors import FedsealError
-from fedseal.evidence.entries import checked_name
+from fedseal.federation.checkpoint import REGISTRY_FILE
 from fedseal.flower.names import NodeNames
 from fedseal.flower.strategy import SchemeStrategy
 from fedseal.loops.checks import require_clients
 from fedseal.loops.robwe_server import RobWEServer
 from fedseal.loops.sanitizer import Sanitizer
 from fedseal.models.calls import Inputs
-from fedseal.parties.checkpoint import REGISTRY_FILE
+from fedseal.registry.entries import checked_name
 
 
 class RobWEStrategy(SchemeStrategy):

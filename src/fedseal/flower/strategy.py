@@ -11,8 +11,9 @@ from flwr.serverapp.exception import InconsistentMessageReplies
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
 from fedseal.errors import FedsealError
-from fedseal.federation.records import Receipt, Upload
+from fedseal.federation.messages import Receipt, Upload
 from fedseal.federation.sampling import sample_clients
+from fedseal.federation.server import Server
 from fedseal.fingerprints.issuing import Fingerprinter
 from fedseal.flower import messages
 from fedseal.flower.copies import RecordCopies, key_of_model
@@ -23,7 +24,6 @@ from fedseal.flower.replies import made_alike, metrics_in
 from fedseal.flower.roster import answered
 from fedseal.flower.wrapping import StrategyWrapper
 from fedseal.models.weights import Weights
-from fedseal.parties.server import Server
 from fedseal.storage import write_weights
 
 log = logging.getLogger("fedseal")

@@ -13,8 +13,11 @@ from torch import Tensor, nn
 from fedseal.data.datasets import from_dataset
 from fedseal.data.rows import Collate
 from fedseal.errors import CannotCheck, FedsealError
-from fedseal.evidence.keys import Secrets
-from fedseal.federation.records import Broadcast, Phase, Plan, Upload
+from fedseal.federation.client import Client
+from fedseal.federation.frozen import FrozenTensors
+from fedseal.federation.invitation import Invitation
+from fedseal.federation.messages import Broadcast, Phase, Plan, Upload
+from fedseal.federation.scheme import ClientInputs, Scheme
 from fedseal.federation.training import Job, Measure, Optimisation, Recipe, Trainer
 from fedseal.loops.keywords import client_settings
 from fedseal.loops.penalty import added_to_gradients
@@ -30,11 +33,8 @@ from fedseal.models.weights import (
     tensors_of,
     weights_of,
 )
-from fedseal.parties.client import Client
-from fedseal.parties.frozen import FrozenTensors
-from fedseal.schemes.base import ClientInputs, Scheme
+from fedseal.registry.keys import Secrets
 from fedseal.schemes.catalogue import DEFAULT_SCHEME, scheme_named
-from fedseal.schemes.invitation import Invitation
 from fedseal.storage import pack, read_bytes, unpack, write_atomically, write_weights
 
 
@@ -216,7 +216,7 @@ class LoopClient:
             self._check_own_model()
 
     def _check_own_model(self) -> None:
-        from fedseal.evidence.verification import verify  # a node needs it for one message only
+        from fedseal.verification.verifying import verify  # a node needs it for one message only
 
         try:
             self.is_marked = self._client.key is None or bool(verify(self._model, self._client.key))

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedseal.errors import FedsealError
+from fedseal.federation.invitation import Invitation
+from fedseal.federation.scheme import Scheme
 from fedseal.federation.screening import Screening
-from fedseal.schemes.base import Scheme
-from fedseal.schemes.invitation import Invitation
 from fedseal.settings import Settings
 
 log = logging.getLogger("fedseal")

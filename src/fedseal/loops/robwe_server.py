@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from fedseal.federation.records import Broadcast, Receipt, Upload
+from fedseal.federation.members import Acceptance
+from fedseal.federation.messages import Broadcast, Receipt, Upload
 from fedseal.fingerprints.issuing import Fingerprinter
 from fedseal.loops.server import GivenNames, open_server
 from fedseal.models.calls import Inputs
-from fedseal.parties.members import Acceptance
 from fedseal.schemes.robwe.scheme import RobWE
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from fedseal.errors import FedsealError
-from fedseal.federation.records import Upload
+from fedseal.federation.messages import Upload
 from fedseal.loops.server import GivenNames, open_server
 from fedseal.models.weights import Weights, load_weights
 from fedseal.schemes.sanitizer import scheme

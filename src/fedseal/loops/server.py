@@ -9,15 +9,15 @@ from torch import nn
 
 from fedseal.data.datasets import from_dataset
 from fedseal.errors import FedsealError
-from fedseal.evidence.keys import Secrets
 from fedseal.federation.averaging import Aggregation
+from fedseal.federation.checkpoint import layout_kept_in
+from fedseal.federation.members import Names
+from fedseal.federation.scheme import Scheme, ServerInputs
+from fedseal.federation.server import Server
 from fedseal.loops.checks import require_clients
 from fedseal.loops.keywords import scheme_settings, screening_settings
 from fedseal.models.calls import Inputs
-from fedseal.parties.checkpoint import layout_kept_in
-from fedseal.parties.members import Names
-from fedseal.parties.server import Server
-from fedseal.schemes.base import Scheme, ServerInputs
+from fedseal.registry.keys import Secrets
 
 GivenNames = Sequence[str] | Mapping[Any, str] | None
 

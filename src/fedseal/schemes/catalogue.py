@@ -3,7 +3,7 @@
 from typing import Any
 
 from fedseal.errors import FedsealError, nearest
-from fedseal.schemes.base import Scheme
+from fedseal.federation.scheme import Scheme
 from fedseal.schemes.baselines.fedipr import FedIPR
 from fedseal.schemes.baselines.unmarked import FedAvg, FedRep, Local, Undefended
 from fedseal.schemes.robwe.scheme import RobWE

@@ -4,12 +4,12 @@ from safetensors.torch import load_file
 from support import ROBWE, global_weights, key, parties_of, reachable, run, shares, summary_of
 
 import fedseal
-from fedseal.evidence.keys import load_key
-from fedseal.experiment.directory import RunDirectory
-from fedseal.federation.server import ServerHalf
+from fedseal.federation.server_half import ServerHalf
 from fedseal.federation.training import Job, Trainer
 from fedseal.models.architectures import CNN
+from fedseal.registry.keys import load_key
 from fedseal.schemes.robwe.detector import StatisticalDetector
+from fedseal.simulation.experiment.directory import RunDirectory
 
 TEN = {"federation.clients": 10, "data.max_per_client": 20}
 

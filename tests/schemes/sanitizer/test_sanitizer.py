@@ -21,12 +21,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedseal
-from fedseal.evidence.keys import load_key
-from fedseal.experiment.backdoors import load_trigger, true_triggers
-from fedseal.experiment.directory import RunDirectory
-from fedseal.experiment.loading import PRESETS, load_experiment
-from fedseal.marks.triggers import Trigger
+from fedseal.registry.keys import load_key
 from fedseal.schemes.sanitizer import distilling, pipeline
+from fedseal.simulation.experiment.backdoors import load_trigger, true_triggers
+from fedseal.simulation.experiment.directory import RunDirectory
+from fedseal.simulation.experiment.loading import PRESETS, load_experiment
+from fedseal.watermarks.triggers import Trigger
 
 UNDEFENDED = "models/undefended.safetensors"
 

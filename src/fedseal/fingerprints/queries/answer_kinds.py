@@ -12,13 +12,13 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.suspects.answers import BATCH, CHANGED_FORM, Outputs
-from fedseal.evidence.suspects.text import Completion, read_lines
 from fedseal.fingerprints.queries.answer_forms import Answers, flat
 from fedseal.fingerprints.queries.inputs import count_of, joined, rows_of, slices
 from fedseal.fingerprints.queries.origin import Origin
 from fedseal.models.calls import Inputs, tensors_in
 from fedseal.storage import pack, read_bytes, unpack, write_atomically
+from fedseal.suspects.answers import BATCH, CHANGED_FORM, Outputs
+from fedseal.suspects.text import Completion, read_lines
 
 Exchange = TypeVar("Exchange")
 """One query with its answer."""

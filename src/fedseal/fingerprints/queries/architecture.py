@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.suspects import Source, build_model, load_tokenizer, lora_pairs, open_suspect
-from fedseal.evidence.suspects.building import Model
-from fedseal.evidence.suspects.names import plain_name
-from fedseal.evidence.suspects.stored_model import read_settings
 from fedseal.fingerprints.queries.surrogate import Surrogate, names_in
+from fedseal.formats.lora import lora_pairs
+from fedseal.formats.names import plain_name
+from fedseal.formats.stored_model import read_settings
 from fedseal.models.weights import load_weights
+from fedseal.suspects.building import Model, build_model, load_tokenizer
+from fedseal.suspects.opening import Source, open_suspect
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _USUAL_LORA_SCALES = (2.0, 1.0, 4.0, 0.5, 8.0, 0.25)

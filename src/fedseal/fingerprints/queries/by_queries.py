@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from fedseal.evidence.suspects import Source
 from fedseal.fingerprints.correlation import chance_of
 from fedseal.fingerprints.decision import Score, decide, with_conclusiveness
 from fedseal.fingerprints.history import History
@@ -11,6 +10,7 @@ from fedseal.fingerprints.queries.inquiry import Inquiry
 from fedseal.fingerprints.queries.opening import QueryOptions, open_inquiry
 from fedseal.fingerprints.result import SUPPLIED_NOTE, Trace
 from fedseal.fingerprints.unrecorded_mean import perhaps_senders
+from fedseal.suspects.opening import Source
 
 _CLEAR = 12.0
 """Past this score a result is conclusive, and a colluder with an equal share has shown too."""

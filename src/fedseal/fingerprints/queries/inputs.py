@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.suspects.answers import first_input
 from fedseal.fingerprints.queries.surrogate import BATCH
 from fedseal.models.calls import Inputs, map_tensors, tensors_in
+from fedseal.suspects.answers import first_input
 
 _BRIGHT_SHARE = 0.15
 _ENOUGH_FOR_COLUMNS = 8

@@ -11,13 +11,6 @@ from typing import Any
 from torch import nn
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.suspects import Source, Suspect, open_suspect
-from fedseal.evidence.suspects.answers import first_input
-from fedseal.evidence.suspects.building import Model
-from fedseal.evidence.suspects.connection import Connection
-from fedseal.evidence.suspects.functions import imported
-from fedseal.evidence.suspects.text import TextFunction, Writer
-from fedseal.evidence.suspects.text_endpoint import TextEndpoint, is_text_url
 from fedseal.fingerprints.queries.answer_kinds import (
     SCORES,
     TEXTS,
@@ -37,6 +30,14 @@ from fedseal.fingerprints.queries.text_inquiry import PromptInquiry, TextInquiry
 from fedseal.fingerprints.queries.transcript import Respondent, Transcript, open_transcript
 from fedseal.fingerprints.residuals import Unmarked
 from fedseal.models.calls import Inputs, tensors_in
+from fedseal.suspects.answers import first_input
+from fedseal.suspects.building import Model
+from fedseal.suspects.connection import Connection
+from fedseal.suspects.functions import imported
+from fedseal.suspects.opening import Source, open_suspect
+from fedseal.suspects.suspect import Suspect
+from fedseal.suspects.text import TextFunction, Writer
+from fedseal.suspects.text_endpoint import TextEndpoint, is_text_url
 
 MAX_QUERIES = 1_000_000
 

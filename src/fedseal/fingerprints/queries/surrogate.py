@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fedseal.errors import CannotCheck, first_line
-from fedseal.evidence.suspects import LazyWeights, find_copies
 from fedseal.fingerprints.marking import Marking
+from fedseal.formats.lazy_weights import LazyWeights
+from fedseal.formats.matching import find_copies
 from fedseal.models.calls import Inputs, call, describe, map_tensors
 from fedseal.models.weights import Weights, device_of, logits, tensors_of
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from fedseal.errors import CannotCheck
-from fedseal.evidence.suspects.text import Completion
 from fedseal.fingerprints.queries.architecture import Architecture
 from fedseal.fingerprints.queries.inquiry import Inquiry, doubling
 from fedseal.fingerprints.queries.likelihood import LikelihoodGradient, surprisal
@@ -19,6 +18,7 @@ from fedseal.fingerprints.queries.tokens import (
 )
 from fedseal.fingerprints.queries.transcript import Transcript
 from fedseal.models.weights import Weights
+from fedseal.suspects.text import Completion
 
 DEFAULT_PROMPTS = 500
 _FIRST_PROMPTS = 12

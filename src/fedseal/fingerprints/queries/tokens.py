@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck, first_line
-from fedseal.evidence.suspects.text import Alternatives, Completion
+from fedseal.suspects.text import Alternatives, Completion
 
 LONGEST_PASSAGE = 512
 _COMMON_TOKENS = 20_000

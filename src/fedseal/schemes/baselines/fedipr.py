@@ -5,15 +5,15 @@ Li et al., FedIPR: Ownership Verification for Federated Deep Neural Network Mode
 
 from functools import partial
 
-from fedseal.evidence.keys import Key, Secrets, bare_server_key
-from fedseal.federation.records import ClientHalf, Phase
-from fedseal.marks.expansion import derive_secret
-from fedseal.marks.placement import private_mark
+from fedseal.expansion import derive_secret
+from fedseal.federation.messages import ClientHalf, Phase
+from fedseal.federation.plain_client import FedAvgClient
+from fedseal.federation.scheme import ClientInputs, Scheme, ServerInputs
 from fedseal.models.layout import Shapes
-from fedseal.schemes.base import ClientInputs, Scheme, ServerInputs
-from fedseal.schemes.plain import FedAvgClient
+from fedseal.registry.keys import Key, Secrets, bare_server_key
 from fedseal.schemes.robwe.scheme import RobWE
 from fedseal.schemes.robwe.settings import RobWESettings
+from fedseal.watermarks.placement import private_mark
 
 
 class FedIPR(Scheme[RobWESettings]):

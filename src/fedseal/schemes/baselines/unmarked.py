@@ -1,9 +1,9 @@
 """Training without keyed marks."""
 
-from fedseal.evidence.keys import Key
-from fedseal.federation.records import ClientHalf
-from fedseal.schemes.base import ClientInputs, Scheme
-from fedseal.schemes.plain import FedRepClient
+from fedseal.federation.messages import ClientHalf
+from fedseal.federation.plain_client import FedRepClient
+from fedseal.federation.scheme import ClientInputs, Scheme
+from fedseal.registry.keys import Key
 from fedseal.schemes.robwe.scheme import RobWE
 from fedseal.schemes.robwe.settings import RobWESettings
 from fedseal.schemes.sanitizer.scheme import BackdooredImages

@@ -4,10 +4,10 @@ from functools import partial
 
 from torch import Tensor
 
-from fedseal.evidence.keys import Key
-from fedseal.federation.records import Broadcast, Phase, Upload
+from fedseal.federation.messages import Broadcast, Phase, Upload
+from fedseal.federation.plain_client import FedRepClient
 from fedseal.models.weights import Weights
-from fedseal.schemes.plain import FedRepClient
+from fedseal.registry.keys import Key
 from fedseal.schemes.robwe.settings import RobWESettings
 
 

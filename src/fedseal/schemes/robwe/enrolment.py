@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from fedseal.errors import FedsealError, nearest
-from fedseal.evidence.keys import Key, public_key
-from fedseal.marks.expansion import derive_secret
-from fedseal.marks.placement import common_mark, private_mark
+from fedseal.expansion import derive_secret
+from fedseal.federation.invitation import Invitation
 from fedseal.models.layout import Layout, Shapes, within
-from fedseal.schemes.invitation import Invitation
+from fedseal.registry.keys import Key, public_key
 from fedseal.schemes.robwe.settings import RobWESettings
+from fedseal.watermarks.placement import common_mark, private_mark
 
 
 def markable(layout: Layout, part: str, chosen: Sequence[str] | None) -> Shapes:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from fedseal.federation.records import Receipt
-from fedseal.federation.server import RoundRules, ServerHalf, Submission
-from fedseal.marks.placement import CommonMark
+from fedseal.federation.messages import Receipt
+from fedseal.federation.server_half import RoundRules, ServerHalf, Submission
 from fedseal.models.weights import Weights
 from fedseal.schemes.robwe.detector import StatisticalDetector
 from fedseal.schemes.robwe.settings import RobWESettings
+from fedseal.watermarks.placement import CommonMark
 
 
 class RobWEServerHalf(ServerHalf):

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedseal.marks.placement import MIN_BITS
 from fedseal.settings import MAX_BITS, Settings
+from fedseal.watermarks.placement import MIN_BITS
 
 PAPER = {"embedding": "loss", "detector": "statistical", "restore": False, "refit": "unsampled"}
 

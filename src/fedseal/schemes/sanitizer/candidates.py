@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fedseal.marks.triggers import Shape, Trigger, warped
+from fedseal.watermarks.triggers import Shape, Trigger, warped
 
 _WARP_GRID, _MOST_SHIFT = 5, 0.15
 _MOMENTUM = 0.7

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedseal.evidence.statistics import THRESHOLD, Tally
 from fedseal.models.copying import copy_model
 from fedseal.models.weights import load_weights, logits, weights_of
 from fedseal.schemes.sanitizer.clean_statistics import normalise_by_first
 from fedseal.schemes.sanitizer.pool import TriggerPool
 from fedseal.schemes.sanitizer.relearning_data import RelearningData
 from fedseal.schemes.sanitizer.server_model import ServerModel
+from fedseal.statistics import THRESHOLD, Tally
 
 _LABEL_WEIGHT, _MARK_WEIGHT = 0.1, 0.2
 # A network without normalisation forgets a backdoor easily, and pays for more with accuracy.

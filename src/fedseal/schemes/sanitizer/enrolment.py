@@ -1,10 +1,10 @@
 """Sanitizer's keys. The server makes them all before training, and adds the triggers after it."""
 
-from fedseal.evidence.keys import Key, public_key
-from fedseal.marks.challenge import Challenge
-from fedseal.marks.expansion import derive_secret
-from fedseal.schemes.base import ServerInputs
+from fedseal.expansion import derive_secret
+from fedseal.federation.scheme import ServerInputs
+from fedseal.registry.keys import Key, public_key
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
+from fedseal.watermarks.challenge import Challenge
 
 CELLS = 8
 

@@ -5,15 +5,11 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from fedseal.evidence.keys import Key
-from fedseal.evidence.queries import answering, ask_challenge
-from fedseal.evidence.statistics import THRESHOLD
-from fedseal.evidence.verdict import as_ranges
-from fedseal.federation.records import Upload
-from fedseal.federation.server import Progress
-from fedseal.marks.challenge import StoredTrigger
+from fedseal.federation.messages import Upload
+from fedseal.federation.server_half import Progress
 from fedseal.models.weights import Weights
 from fedseal.randomness import seeded
+from fedseal.registry.keys import Key
 from fedseal.schemes.sanitizer.distilling import default_steps
 from fedseal.schemes.sanitizer.inspection import Inspector
 from fedseal.schemes.sanitizer.probing import FoundBackdoor, strongest_backdoor
@@ -22,6 +18,10 @@ from fedseal.schemes.sanitizer.relearning_data import RelearningData
 from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.targets import Finding
+from fedseal.statistics import THRESHOLD
+from fedseal.verification.verdict import as_ranges
+from fedseal.watermarks.challenge import StoredTrigger
+from fedseal.watermarks.queries import answering, ask_challenge
 
 log = logging.getLogger("fedseal")
 _LONGER = 3

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fedseal.marks.triggers import Shape, Trigger
 from fedseal.schemes.sanitizer.candidates import Candidates, rectangles, veils
+from fedseal.watermarks.triggers import Shape, Trigger
 
 _WARPS, _VEILS, _RECTANGLES, _RECOVERED = 8, 10, 12, 8
 _OPACITIES, _AREAS, _ELONGATION = (0.05, 0.25), (0.02, 0.12), 3.0

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedseal.marks.triggers import Trigger
 from fedseal.models.weights import logits
 from fedseal.schemes.sanitizer.candidates import Candidates, rectangles, veils
 from fedseal.schemes.sanitizer.recovery import MASK_PENALTY, Search, log_odds
 from fedseal.schemes.sanitizer.server_model import ServerModel
+from fedseal.watermarks.triggers import Trigger
 
 _IMAGES, _AT_ONCE = 4, 32
 _PATCH_AREAS = 0.016, 0.03

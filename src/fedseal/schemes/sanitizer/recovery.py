@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.func import functional_call, stack_module_state, vmap
 from torch.nn import functional as F
 
-from fedseal.marks.triggers import Trigger
 from fedseal.models.weights import logits
+from fedseal.watermarks.triggers import Trigger
 
 _MASK_START = -1.5
 MASK_PENALTY = 0.01

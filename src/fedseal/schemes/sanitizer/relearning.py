@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import LambdaLR
 
 from fedseal.errors import FedsealError
-from fedseal.federation.server import Progress
+from fedseal.federation.server_half import Progress
 from fedseal.models.copying import copy_model
 from fedseal.models.weights import Weights, is_finite, weights_of
 from fedseal.schemes.sanitizer.distilling import Distillation, scores_by_part

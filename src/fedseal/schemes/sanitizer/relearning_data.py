@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedseal.evidence.keys import Key
-from fedseal.marks.challenge import QUERY_NOISE, enlarge
+from fedseal.registry.keys import Key
 from fedseal.schemes.sanitizer.pool import strengthened
 from fedseal.schemes.sanitizer.targets import Finding
+from fedseal.watermarks.challenge import QUERY_NOISE, enlarge
 
 _ALIKE = 0.5
 _FRINGED_SHARE = 0.5

@@ -6,12 +6,12 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from fedseal.errors import FedsealError
-from fedseal.evidence.keys import Key
-from fedseal.federation.server import ServerHalf
+from fedseal.federation.scheme import Scheme, ServerInputs
+from fedseal.federation.server_half import ServerHalf
 from fedseal.models.calls import Inputs
 from fedseal.models.layout import Layout
 from fedseal.models.weights import tensors_of
-from fedseal.schemes.base import Scheme, ServerInputs
+from fedseal.registry.keys import Key
 from fedseal.schemes.sanitizer.enrolment import challenge_key
 from fedseal.schemes.sanitizer.settings import PAPER, SanitizerSettings
 

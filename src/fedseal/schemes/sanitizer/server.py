@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from fedseal.evidence.keys import Key
-from fedseal.federation.records import Receipt
-from fedseal.federation.server import Progress, ServerHalf, Submission
+from fedseal.federation.messages import Receipt
+from fedseal.federation.scheme import ServerInputs
+from fedseal.federation.server_half import Progress, ServerHalf, Submission
 from fedseal.models.copying import copy_model
 from fedseal.models.weights import Weights
-from fedseal.schemes.base import ServerInputs
+from fedseal.registry.keys import Key
 from fedseal.schemes.sanitizer.pipeline import SanitizerPipeline
 from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.settings import SanitizerSettings

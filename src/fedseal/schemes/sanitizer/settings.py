@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedseal.marks.challenge import MAX_IMAGES
 from fedseal.settings import Settings
+from fedseal.watermarks.challenge import MAX_IMAGES
 
 PAPER = {
     "ranking": "uwc",

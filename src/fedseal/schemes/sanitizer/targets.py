@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from fedseal.marks.triggers import Trigger
 from fedseal.schemes.sanitizer.recovery import Search
+from fedseal.watermarks.triggers import Trigger
 
 # The bar for a report, in log-odds an upload. docs/sanitizer.md gives its false alarms.
 _LEAST_EXCESS, _EXCESS_A_PIXEL, _MOST_EXCESS = 0.9, 0.1, 6.5

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedseal.marks.triggers import Trigger
 from fedseal.models.weights import Weights, is_finite, logits, weights_of
 from fedseal.schemes.sanitizer.server_model import ServerModel
+from fedseal.watermarks.triggers import Trigger
 
 _RATE, _BATCH, _MOST_EPOCHS = 0.01, 128, 10
 _UNLEARNT_ACCURACY = 0.15

@@ -1,1 +1,0 @@
-"""Keys, the registry, suspects and verdicts."""

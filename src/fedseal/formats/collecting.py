@@ -1,0 +1,177 @@
+"""Every set of weights in a folder or a zip or tar archive, whatever its files are called."""
+
+import os
+import shutil
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from typing import IO
+
+from torch import Tensor
+
+from fedseal.errors import CannotCheck, first_line
+from fedseal.formats.archives import is_one_model, require_modest_expansion
+from fedseal.formats.folders import (
+    INDEX,
+    NOT_WEIGHTS,
+    WEIGHT_SUFFIXES,
+    main_files,
+    read_with_settings,
+    shards_of,
+)
+from fedseal.formats.onnx_weights import read_onnx
+from fedseal.formats.stored_model import StoredModel
+from fedseal.formats.weight_files import format_of
+
+MAX_FILES = 256
+_MAX_NESTING = 3
+_MAX_MEMBERS = 100_000
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\x00")  # gzip, bzip2 and xz
+# Such a file is likely to hold weights, so that it leaves a doubt if it cannot be read.
+_LIKELY_WEIGHTS = (
+    *WEIGHT_SUFFIXES,
+    INDEX,
+    *(".h5", ".hdf5", ".keras", ".msgpack", ".ot", ".gguf", ".tflite", ".pb", ".mlmodel"),
+    *(".distcp", ".pkl", ".data-00000-of-00001", ".7z", ".rar", ".zip", ".tar", ".gz", ".zst"),
+)
+
+
+def read_folder(folder: Path, nesting: int = 0) -> StoredModel:
+    """The model that transformers would load, if there is one, with all the others beside it."""
+    try:
+        main = main_files(folder)
+    except CannotCheck:  # it has several models of equal standing, or none under a usual name
+        main = []
+    found = _read(main, nesting) if main else StoredModel({})
+    # An index comes before its shards, and an ONNX file before its data, to claim them.
+    files = sorted(_files_in(folder, found.doubts), key=lambda f: not f.name.endswith(INDEX))
+    known, damaged = set(found.files), {}
+    for file in (file for file in files if file not in known and _may_hold_weights(file)):
+        try:
+            other = _read([file], nesting)
+        except CannotCheck as error:
+            damaged[file] = str(error)
+            continue
+        known.update(other.files)
+        found.doubts += other.doubts
+        for one in filter(_has_weights, [other, *other.others]):
+            found.others.append(replace(one, others=[], place=one.place or str(file)))
+        if other.others or _has_weights(other):
+            found.files += [read for read in other.files if read not in found.files]
+        if len(found.others) > MAX_FILES:
+            raise CannotCheck(f"{folder} holds over {MAX_FILES} models. Name one, or a subfolder.")
+    found.doubts += [
+        error
+        for file, error in damaged.items()
+        if file not in known and not file.name.startswith((".", *NOT_WEIGHTS))
+    ]
+    if not (main or found.others or nesting):
+        raise CannotCheck(" ".join([f"{folder} holds no weights file.", *found.doubts[:1]]))
+    return found
+
+
+def _files_in(folder: Path, doubts: list[str]) -> Iterator[Path]:
+    def unreadable(error: OSError) -> None:
+        doubts.append(f"Cannot read {error.filename}: {error.strerror}.")
+
+    for parent, subfolders, names in os.walk(folder, onerror=unreadable):
+        subfolders[:] = sorted(name for name in subfolders if name != ".git")
+        for link in (Path(parent, name) for name in subfolders):
+            if link.is_symlink() and not link.resolve().is_relative_to(folder.resolve()):
+                doubts.append(f"{link} is a link to another folder. Check that too.")
+        yield from filter(Path.is_file, (Path(parent, name) for name in sorted(names)))
+
+
+def _may_hold_weights(file: Path) -> bool:
+    if file.name.lower().endswith(_LIKELY_WEIGHTS):
+        return True
+    with suppress(CannotCheck):
+        return bool(format_of(file))
+    return is_packed_folder(file)
+
+
+def _has_weights(model: StoredModel) -> bool:
+    return any(not entry.integer or entry.shape[1:] for entry in model.entries.values())
+
+
+def _read(files: list[Path], nesting: int) -> StoredModel:
+    if files[0].suffix.lower() == ".onnx":
+        return read_onnx(files[0])
+    if shards_of(files[0]) == files and is_packed_folder(files[0]):
+        return read_packed_folder(files[0], nesting + 1)
+    return read_with_settings(files)
+
+
+def is_packed_folder(path: Path) -> bool:
+    """Whether this is an archive of files. PyTorch and NumPy use zip for one model too."""
+    with suppress(CannotCheck, zipfile.BadZipFile, OSError):
+        if format_of(path) != "zip":
+            return False
+        with zipfile.ZipFile(path) as archive:
+            return not is_one_model(archive.namelist())
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(262)
+        return start.startswith(_COMPRESSED) or start[257:] == b"ustar"
+    return False
+
+
+def read_packed_folder(path: Path, nesting: int = 0) -> StoredModel:
+    """It is unpacked into a temporary folder, which lasts as long as any of its tensors."""
+    if nesting > _MAX_NESTING:
+        raise CannotCheck(f"{path} lies inside too many archives. Unpack it.")
+    unpacked = TemporaryDirectory(prefix="fedseal-")
+    try:
+        _unpack(path, Path(unpacked.name))
+        found = read_folder(Path(unpacked.name), nesting)
+    except Exception as error:  # a damaged archive fails in many ways
+        unpacked.cleanup()
+        if isinstance(error, CannotCheck):
+            raise CannotCheck(str(error).replace(unpacked.name, str(path))) from None
+        raise CannotCheck(f"{path} cannot be unpacked ({first_line(error)}).") from None
+    for model in (found, *found.others):
+        model.entries = {
+            name: replace(entry, read=partial(_read_from, unpacked, entry.read))
+            for name, entry in model.entries.items()
+        }
+        model.files, model.place = [path], model.place.replace(unpacked.name, str(path))
+        model.doubts = [doubt.replace(unpacked.name, str(path)) for doubt in model.doubts]
+    return found
+
+
+def _read_from(_kept_alive: TemporaryDirectory[str], read: Callable[[], Tensor]) -> Tensor:
+    return read()
+
+
+def _unpack(path: Path, folder: Path) -> None:
+    """Only plain files are written, and only inside the folder."""
+    expanded = 0
+    for count, (name, size, content) in enumerate(_members(path)):
+        require_modest_expansion(path, expanded := expanded + size)
+        if count >= _MAX_MEMBERS:
+            raise CannotCheck(f"{path} holds over {_MAX_MEMBERS} files. Unpack its models.")
+        parts = PurePosixPath(name.replace("\\", "/")).parts
+        target = folder.joinpath(*(part for part in parts if part.strip("/.") and ":" not in part))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.exists():  # two members may have one name
+            target = target.with_name(f"{count}-{target.name}")
+        with content, target.open("xb") as file:
+            shutil.copyfileobj(content, file)
+
+
+def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
+    with path.open("rb") as file:
+        is_zip = file.read(4) == b"PK\x03\x04"
+    if is_zip:
+        with zipfile.ZipFile(path) as zipped:
+            for info in (info for info in zipped.infolist() if not info.is_dir()):
+                yield info.filename, info.file_size, zipped.open(info)
+        return
+    with tarfile.open(path, "r|*") as archive:
+        for member in archive:
+            if member.isfile() and (content := archive.extractfile(member)):
+                yield member.name, member.size, content

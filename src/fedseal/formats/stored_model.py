@@ -1,0 +1,56 @@
+"""What was read from a file or a folder, and the hash of the files that were read."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedseal.errors import CannotCheck
+from fedseal.formats.lazy_weights import Entries
+from fedseal.storage import read_bytes
+
+MAX_SETTINGS_BYTES = 64 << 20
+
+
+@dataclass
+class StoredModel:
+    """The tensors of a model under their stored names, and the settings that came with them."""
+
+    entries: Entries
+    files: list[Path] = field(default_factory=list)
+    about: dict[str, Any] = field(default_factory=dict)
+    """What fedseal recorded about the model, if it wrote the file."""
+    config: dict[str, Any] = field(default_factory=dict)
+    adapter_config: dict[str, Any] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
+    """Why a mark might be missed, if a part of the model was not read."""
+    others: list["StoredModel"] = field(default_factory=list)
+    """The further sets of weights in a folder or an archive. `files` lists theirs too."""
+    place: str = ""
+    """The file that holds one of those."""
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(read_bytes(path, "settings file", MAX_SETTINGS_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise CannotCheck(f"{path} is damaged: it is not JSON ({error}).") from None
+    if not isinstance(settings, dict):
+        raise CannotCheck(f"{path} is damaged: it holds no JSON object.")
+    return settings
+
+
+def hash_of_files(files: Sequence[Path]) -> str:
+    """One file's SHA-256. Of several, the SHA-256 of their hashes in hexadecimal, one a line."""
+    digests = []
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        except OSError as error:
+            raise CannotCheck(f"Cannot read the model {path}: {error.strerror}.") from None
+    if len(digests) == 1:
+        return digests[0]
+    return hashlib.sha256("".join(f"{digest}\n" for digest in digests).encode()).hexdigest()

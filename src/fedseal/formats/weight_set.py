@@ -1,0 +1,104 @@
+"""One set of weights in a suspect: a file, or the shards of an index."""
+
+from collections.abc import Iterable, Sequence
+
+from fedseal.errors import CannotCheck
+from fedseal.formats import lora
+from fedseal.formats.decoding import decoded
+from fedseal.formats.lazy_weights import LazyWeights
+from fedseal.formats.matching import (
+    Copy,
+    OtherArchitecture,
+    Reference,
+    find_copies,
+    shapes_of,
+)
+from fedseal.formats.merging import is_adapter, merged_models
+from fedseal.formats.names import plain_name
+from fedseal.formats.stored_model import StoredModel
+
+
+class WeightSet:
+    """Weights that may hold several models, with the base that an adapter among them needs."""
+
+    def __init__(self, name: str, stored: StoredModel, doubts: list[str]) -> None:
+        """Each reason why a mark might be missed is added to `doubts`."""
+        self.name, self._settings, self._doubts = name, stored.adapter_config, doubts
+        self.weights = LazyWeights(decoded(stored.entries, stored.config))
+        self.base: Sequence[WeightSet] = ()
+        self._checked = False
+
+    def checked(self) -> LazyWeights:
+        """The weights, of which none is NaN."""
+        if not self._checked:
+            for name in self.weights:
+                self.weights[name]
+            self._checked = True
+        return self.weights
+
+    def merged(self) -> list[LazyWeights]:
+        """Each whole model that an adapter makes of its base. Other weights stay as they are."""
+        weights = self.checked()
+        if not is_adapter(weights, self._settings):
+            return [weights]
+        return merged_models(self.name, weights, self._settings, [one.weights for one in self.base])
+
+    def copies(
+        self, reference: Reference, partial: bool = False, any_shape: bool = False
+    ) -> list[Copy]:
+        """Each model in the weights, under the reference's names. Each is one try."""
+        models, unmerged = [self.checked()], None
+        if not is_adapter(reference, {}):
+            try:
+                models = self.merged()
+            except CannotCheck as error:  # a head or frozen weights may lie beside the adapter
+                unmerged = error
+        found, causes = [], []
+        for weights in models:
+            try:
+                found += find_copies(weights, reference, partial=partial, any_shape=any_shape)
+            except CannotCheck as error:
+                doubts = [entry.doubt for entry in weights.entries.values() if entry.doubt]
+                causes.append(CannotCheck(f"{error} {doubts[0]}") if doubts else error)
+        if not found:
+            raise unmerged or causes[0]
+        self._note_doubts(copy.everything if partial else copy for copy in found)
+        if unmerged:
+            layers = {plain_name(name).rpartition(".")[0] for name in found[0]}
+            beside = [name for name in found[0].everything if is_adapter([name], {})]
+            if partial or any(name.startswith(f"{one}.") for name in beside for one in layers):
+                self._doubts.append(str(unmerged))
+        return found
+
+    def lora_updates(self, reference: Reference) -> list[LazyWeights]:
+        """B @ A for the reference's pairs, by the name of A, up to a positive scale.
+
+        It comes from each adapter in the weights, and from each whole model less the base.
+        """
+        weights, shapes = self.checked(), shapes_of(reference)
+        updates = lora.adapter_updates(weights, shapes)
+        whole = lora.adapted_layers(weights, shapes)
+        self._note_doubts(whole)
+        if whole and self.base:
+            bases = [b for one in self.base for b in lora.adapted_layers(one.weights, shapes)[:1]]
+            if not bases:
+                raise CannotCheck(
+                    f"The base {self.base[0].name} lacks the layers that LoRA adapted."
+                )
+            moved = [max((lora.difference(m, base) for base in bases), key=len) for m in whole]
+            # Beside an adapter, the frozen weights matter only if something was merged into them.
+            updates += [m for m in moved if not updates or any(t.any() for t in m.values())]
+        if updates:
+            return updates
+        if whole:
+            raise CannotCheck(
+                f"{self.name} is a whole model, and the mark is in a LoRA adapter that may be "
+                "merged into it. Give the model that training began from as --base."
+            )
+        raise OtherArchitecture(
+            f"{self.name} has none of the layers that LoRA adapted. It is another architecture, "
+            "or its layers were renamed."
+        )
+
+    def _note_doubts(self, models: Iterable[LazyWeights]) -> None:
+        self._doubts += [e.doubt for model in models for e in model.entries.values() if e.doubt][:1]

@@ -1,0 +1,1 @@
+"""Keys, and the public record of who committed to which of them, and when."""

@@ -1,0 +1,176 @@
+"""The public record of which keys exist. It is made before training, and then only grows."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from fedseal.errors import FedsealError
+from fedseal.registry.commitments import Commitment as Commitment
+from fedseal.registry.commitments import is_signed as is_signed
+from fedseal.registry.entries import (
+    Entry,
+    Fingerprinted,
+    Institution,
+    Joined,
+    Left,
+    Replaced,
+    Stamp,
+    StartingModel,
+    checked_name,
+)
+from fedseal.registry.keys import Key, key_name, load_key, signing_key
+from fedseal.registry.membership import Membership
+from fedseal.registry.record import MAX_STAMPS, RegistryRecord, statement
+from fedseal.storage import as_path, read_json, write_document
+
+MAX_REGISTRY_BYTES = 64 << 20
+VERSION = 2
+
+
+class Registry(RegistryRecord):
+    """A registry that can be founded, added to and stored."""
+
+    @classmethod
+    def gather(
+        cls,
+        server: Key,
+        clients: Iterable[Commitment],
+        *,
+        institutions: Mapping[int | None, str] | None = None,
+        starting_model: StartingModel | None = None,
+    ) -> Self:
+        """`institutions` gives names by client number, and the server's under None."""
+        founders = (Commitment.to(server), *sorted(clients, key=lambda c: c.client or 0))
+        for commitment in founders:
+            commitment.require_made_for(server.federation)
+        members, names = Membership(founders), institutions or {}
+        if strangers := [client for client in names if client not in members.current]:
+            raise FedsealError(f"A name was given for client {strangers[0]!r}, who has no key.")
+        named = [client for client in members.current if client in names]
+        draft = cls(
+            version=2,
+            federation=server.federation,
+            institutions=tuple(Institution(client=c, name=checked_name(names[c])) for c in named)
+            or None,
+            starting_model=starting_model,
+            commitments=founders,
+        )
+        return draft._with(signature=signing_key(server.secret).sign(statement(draft.digest)))
+
+    def join(
+        self,
+        server: Key,
+        commitment: Commitment,
+        institution: str | None = None,
+        round: int | None = None,
+    ) -> Self:
+        """Like the other changes, this returns a new registry, and may safely be repeated."""
+        if self.members.is_current(commitment):
+            return self
+        name = None if institution is None else checked_name(institution)
+        return self._append(server, Joined(commitment=commitment, institution=name, round=round))
+
+    def leave(self, server: Key, client: int, round: int | None = None) -> Self:
+        self.members.require_known(client)
+        if self.members.has_left(client):
+            return self
+        return self._append(server, Left(client=client, round=round))
+
+    def replace(self, server: Key, commitment: Commitment, round: int | None = None) -> Self:
+        if self.members.is_current(commitment):
+            return self
+        return self._append(server, Replaced(commitment=commitment, round=round))
+
+    def add_fingerprints(
+        self, server: Key, keeper: bytes, round: int | None = None, hashes: Iterable[bytes] = ()
+    ) -> Self:
+        """`keeper` is the public key of the keeper of fingerprints, and `hashes` what it holds."""
+        new = tuple(h for h in hashes if (keeper, h) not in self.members.fingerprint_hashes)
+        if keeper in self.members.keepers and not new:
+            return self
+        return self._append(server, Fingerprinted(keeper=keeper, hashes=new or None, round=round))
+
+    def add_stamp(self, stamp: Stamp) -> Self:
+        if len(stamps := tuple(dict.fromkeys((*(self.stamps or ()), stamp)))) > MAX_STAMPS:
+            raise FedsealError(f"The registry has reached its limit of {MAX_STAMPS} timestamps.")
+        return self._with(stamps=stamps)
+
+    def _append(self, server: Key, entry: Entry) -> Self:
+        if server.client is not None or server.federation != self.federation:
+            raise FedsealError("Only the key of this registry's server can add an entry to it.")
+        if isinstance(entry, Joined | Replaced):
+            entry.commitment.require_made_for(self.federation)
+        earlier = self.entries or ()
+        draft = self._with(entries=(*earlier, entry))
+        _ = draft.members  # refuses a change that makes no sense
+        signature = signing_key(server.secret).sign(statement(draft.digest))
+        return self._with(entries=(*earlier, entry.model_copy(update={"signature": signature})))
+
+    def _with(self, **changes: Any) -> Self:
+        # Not `model_copy`, which would keep the cached digests.
+        own = {name: getattr(self, name) for name in type(self).model_fields}
+        return self.model_validate(own | changes | {"version": VERSION})
+
+    def save(self, path: Path) -> "Registry":
+        """Returns what the file then holds. Nothing in it is ever replaced, only added to.
+
+        So the same founders gathered again give the stored registry, with its entries and stamps.
+        """
+        stored = load_registry(path) if path.exists() else None
+        merged = self if stored is None else self._merged_with(stored, path)
+        if merged != stored:
+            write_document(path, merged.plain())
+        return merged
+
+    def _merged_with(self, stored: "Registry", path: Path) -> "Registry":
+        shorter, longer = sorted((self, stored), key=lambda registry: len(registry.digests))
+        if shorter.digest in longer.digests:
+            stamps = tuple(dict.fromkeys((*(stored.stamps or ()), *(self.stamps or ())))) or None
+            return longer if stamps == longer.stamps else longer._with(stamps=stamps)
+        if self.entries or self.stamps or not stored._was_founded_by(self.commitments):
+            raise FedsealError(
+                f"{path} commits to other keys than these. Restore any missing key files, or "
+                "start in a new folder."
+            )
+        if self.institutions not in (None, stored.institutions):
+            raise FedsealError(
+                f"{path} names other institutions than these, and its digest may have been "
+                "published. Give the same names, or start in a new folder."
+            )
+        return stored
+
+    def _was_founded_by(self, founders: tuple[Commitment, ...]) -> bool:
+        pairs = zip(founders, self.commitments)
+        return len(founders) == len(self.commitments) and all(a.is_same_key(b) for a, b in pairs)
+
+    def store_with(self, keys: Iterable[Key], folder: Path) -> "Registry":
+        """Into a run's folder, keys first: a registry must never commit to a key that is lost."""
+        path = folder / "registry.json"
+        if path.exists():
+            self.save(path)  # refuses if a key has gone missing
+        for key in keys:
+            file = folder / "keys" / key_name(key.client)
+            # One that is there already may have been completed since.
+            if not file.exists() or load_key(file).digest() != key.digest():
+                key.save(file)
+        return self.save(path)
+
+
+def load_registry(source: str | os.PathLike[str] | Registry) -> Registry:
+    if isinstance(source, Registry):
+        return source
+    path = as_path(source)
+    content = read_json(path, "registry", MAX_REGISTRY_BYTES, VERSION, "fedseal-registry")
+    if "secret" in content:
+        raise FedsealError(f"{path} is a secret key, not a registry. Give the run's registry.json.")
+    try:
+        registry = Registry.model_validate(content)
+    except ValidationError:
+        raise FedsealError(
+            f"{path} is damaged, altered or not a fedseal registry. Use the published copy."
+        ) from None
+    registry.require_intact(f"The registry {path}")
+    return registry

@@ -1,0 +1,1 @@
+"""The bench for researchers: simulated federations, attacks, reports and the papers' tables."""

@@ -1,0 +1,147 @@
+"""What can be asked of a suspect, whatever its form."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedseal.errors import CannotCheck
+from fedseal.formats.lazy_weights import LazyWeights
+from fedseal.formats.matching import Copy, OtherArchitecture, Reference
+from fedseal.formats.merging import is_adapter
+from fedseal.formats.stored_model import StoredModel, hash_of_files
+from fedseal.formats.weight_files import from_checkpoint
+from fedseal.formats.weight_set import WeightSet
+from fedseal.models.build import BUILT_IN
+from fedseal.models.weights import load_weights
+from fedseal.suspects.answers import Inputs, Outputs, Queryable
+from fedseal.suspects.building import Model, build_model, float_shapes
+from fedseal.suspects.functions import Function
+from fedseal.watermarks.answer_readings import Questioning
+from fedseal.watermarks.challenge import Challenge
+from fedseal.watermarks.queries import Ask
+
+Found = TypeVar("Found")
+
+
+class Suspect:
+    """A model under examination: weights to read, something to query, or both."""
+
+    def __init__(
+        self,
+        name: str,
+        stored: StoredModel | None = None,
+        queryable: Queryable | None = None,
+        base: "Suspect | None" = None,
+    ) -> None:
+        self.name, self.base, self._queryable = name, base, queryable
+        self.stored = stored or StoredModel({})
+        self.about: Mapping[str, Any] = self.stored.about
+        self._doubts = list(self.stored.doubts)
+        self._sets = [WeightSet(one.place, one, self._doubts) for one in self.stored.others]
+        if self.stored.entries or not (queryable or self._sets):
+            self._sets.insert(0, WeightSet(name, self.stored, self._doubts))
+        self.weights: LazyWeights | None = self._sets[0].weights if self._sets else None
+
+    @cached_property
+    def sha256(self) -> str | None:
+        """It covers every file that was read."""
+        return hash_of_files(self.stored.files) if self.stored.files else None
+
+    def require_weights(self) -> LazyWeights:
+        """The weights of the one model that is meant, of which none is NaN."""
+        sets = self.weight_sets()
+        if len(sets) > 1 and not self.stored.entries:
+            listed = ", ".join(one.name for one in sets[:4])
+            raise CannotCheck(f"{self.name} holds several models, such as {listed}. Name one file.")
+        return sets[0].checked()
+
+    def weight_sets(self) -> list[WeightSet]:
+        """Every set of weights, the main one first. A folder has one for each file or index."""
+        if not self._sets:
+            raise CannotCheck(
+                f"This key's mark is read from weights, and {self.name} can only be queried. "
+                "Give a safetensors or PyTorch file."
+            )
+        if self.base and self.base.weights is not None:
+            self.base._sets[0].checked()
+        for one in self._sets:
+            one.base = self.base._sets if self.base else ()
+        return self._sets
+
+    def from_each_set(self, read: Callable[[WeightSet], list[Found]]) -> list[Found]:
+        """What every set of weights gives. One that cannot be read leaves a doubt."""
+        found, causes = [], []
+        for one in self.weight_sets():
+            try:
+                found += read(one)
+            except CannotCheck as error:
+                causes.append(error)
+        unread = [error for error in causes if not isinstance(error, OtherArchitecture)]
+        if causes and not found:
+            raise (unread or causes)[0]
+        self._doubts += map(str, unread)
+        return found
+
+    def copies(
+        self, reference: Reference, partial: bool = False, any_shape: bool = False
+    ) -> list[Copy]:
+        """Each model in the suspect, under the reference's names. Each is one try."""
+        return self.from_each_set(lambda one: one.copies(reference, partial, any_shape))
+
+    def require_no_doubt(self) -> None:
+        """Raises if a mark could have been missed, so that "not found" would be no answer."""
+        if self._doubts:
+            raise CannotCheck(
+                f"No mark was found in {self.name}, but one may have been missed. {self._doubts[0]}"
+            )
+
+    @property
+    def can_be_queried(self) -> bool:
+        return self._queryable is not None
+
+    @property
+    def inputs_sent(self) -> int:
+        return self._queryable.inputs_sent if self._queryable else 0
+
+    def answers(self, inputs: Inputs) -> Outputs:
+        """Every output, with a row for each input. Floats are float64, and may be NaN."""
+        if self._queryable is None:
+            raise CannotCheck(f"{self.name} holds only weights. Name its model with --model.")
+        return self._queryable.answers(inputs)
+
+    def ways_to_ask(self, challenge: Challenge, model: Model | None) -> list[Ask]:
+        """A function from images to classes for each reading of the suspect. Each is one try."""
+        own = [self._queryable] if self._queryable else None
+        each = own or self.runnable(model, challenge.shape, challenge.classes)
+        if own and self.stored.others:
+            self._doubts.append(f"{self.stored.others[0].place} was not queried. Name it alone.")
+        asked = [Questioning(copy, challenge, try_bytes=bool(own)) for copy in each]
+        self._doubts += [doubt for copy in asked for doubt in copy.doubts][:1]
+        return [ask for copy in asked for ask in copy.asks]
+
+    def runnable(
+        self, model: Model | None, shape: tuple[int, ...] | None = None, classes: int | None = None
+    ) -> list[Queryable]:
+        """Each copy of the weights, loaded into the architecture that `model` names."""
+        recorded = self.about.get("model")
+        recorded = recorded if isinstance(recorded, dict) else {}
+        # A file never chooses what is imported, so only a built-in name in it is obeyed.
+        if model is None and str(recorded.get("name")) not in BUILT_IN:
+            raise CannotCheck(
+                f"This key is checked by queries, and {self.name} does not say which model it is. "
+                f"Name it with --model: {', '.join(BUILT_IN)}, timm:NAME, file.py:build or a "
+                "Hugging Face folder."
+            )
+        given = recorded["name"] if model is None else model
+        main = self.weight_sets()[0].checked()
+        built = build_model(given, shape, classes, main, recorded.get("width"))
+        has_adapter = any(is_adapter(one.weights, {}) for one in self._sets)
+        if self.base is None and has_adapter and Path(str(given)).is_dir():
+            self.base = Suspect(str(given), from_checkpoint(built.state_dict()))
+        runnable: list[Queryable] = []
+        for copy in self.copies(float_shapes(built)):
+            built = build_model(built) if runnable else built
+            load_weights(built, copy)
+            runnable.append(Function(built))
+        return runnable

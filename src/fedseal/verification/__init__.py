@@ -1,0 +1,1 @@
+"""`verify`: whether a suspect carries the mark of a key, and what that shows."""
