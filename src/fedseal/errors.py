@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 # A key's JSON, also after a shell has taken its quotes; its base64; and one secret alone.
@@ -26,6 +27,17 @@ class FedsealError(Exception):
 
 class CannotCheck(FedsealError):
     """A verification gave no answer, which is not the same as "not verified"."""
+
+
+@contextmanager
+def as_cannot_check() -> Iterator[None]:
+    """Raises any `FedsealError` as `CannotCheck`, so that a check's caller catches one error."""
+    try:
+        yield
+    except CannotCheck:
+        raise
+    except FedsealError as error:
+        raise CannotCheck(str(error)) from None
 
 
 def refuse_key_text(*arguments: object) -> None:

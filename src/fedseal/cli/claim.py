@@ -38,10 +38,10 @@ def claim(
     """Write a claim that an arbiter can check. Exits like verify, and writes only if verified."""
     from fedseal.disputes.claiming import claim_leak, claim_mark, require_free
     from fedseal.disputes.subject import Subject
+    from fedseal.errors import as_cannot_check
     from fedseal.fingerprints.queries.opening import QueryOptions
     from fedseal.registry.keys import load_key
     from fedseal.registry.registry import load_registry
-    from fedseal.verification.verifying import never_a_verdict
 
     if bool(key) == bool(keys):
         raise FedsealError("Give either --key FILE, for a mark, or --keys DIR, for fingerprints.")
@@ -50,7 +50,7 @@ def claim(
             "--recipient goes with --keys, and --reference and --reveal-secret with --key."
         )
     require_free(file)
-    with never_a_verdict():
+    with as_cannot_check():
         own = load_key(key) if key else None
         record = load_registry(registry) if registry else None
         options = QueryOptions(model, base, examples, queries, None, served_model, timeout)

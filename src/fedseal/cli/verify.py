@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from fedseal.cli.console import AsJson, out, print_json
-from fedseal.errors import FedsealError
+from fedseal.errors import FedsealError, as_cannot_check
 
 SuspectArgument = Annotated[
     str, typer.Argument(help="A weights or ONNX file, an inference URL, or file.py:function.")
@@ -48,7 +48,7 @@ def verify(
 
     if report and report.exists() and not starts_with(report, TITLE):
         raise FedsealError(f"{report} exists and is not a report. Choose another name.")
-    with verification.never_a_verdict():
+    with as_cannot_check():
         own = load_key(key)  # once, since it may come through a pipe
     verdict = verification.verify(
         suspect,

@@ -12,13 +12,12 @@ from fedseal.disputes.finding import Finding, Ruling
 from fedseal.disputes.grounds import Case, Models, Outcome
 from fedseal.disputes.subject import Subject
 from fedseal.disputes.timestamps import Dates, load_certificates
-from fedseal.errors import CannotCheck, FedsealError, first_line
+from fedseal.errors import CannotCheck, FedsealError, as_cannot_check, first_line
 from fedseal.fingerprints.queries.opening import QueryOptions
 from fedseal.formats.stored_model import hash_of_files
 from fedseal.registry.registry import Registry
 from fedseal.suspects.opening import Source
 from fedseal.verification.dating import position_of
-from fedseal.verification.verifying import never_a_verdict
 
 
 def judge(
@@ -35,7 +34,7 @@ def judge(
     timeout: float = 30,
 ) -> Finding:
     """Raises `CannotCheck` if a file is refused, or if no claim holds and one gave no answer."""
-    with never_a_verdict():
+    with as_cannot_check():
         trusted = load_certificates(certificates)
         loaded = {file: load_claim(file) for file in claims}
         published = _published([claim.registry for claim, _ in loaded.values()], digests)

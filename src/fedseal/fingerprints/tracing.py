@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from fedseal.errors import CannotCheck
+from fedseal.errors import CannotCheck, as_cannot_check
 from fedseal.fingerprints.by_keys import trace_keys
 from fedseal.fingerprints.by_weights import trace_weights
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
@@ -17,7 +17,7 @@ from fedseal.fingerprints.result import Trace
 from fedseal.registry.registry import Registry, load_registry
 from fedseal.suspects.opening import Source, open_suspect
 from fedseal.suspects.suspect import Suspect
-from fedseal.verification.verifying import examine_suspect, never_a_verdict
+from fedseal.verification.verifying import examine_suspect
 
 File = str | os.PathLike[str]
 
@@ -56,7 +56,7 @@ def trace(
     keys = keys or folder
     if keys is None:
         raise CannotCheck("Give the folder that holds the fingerprints or the keys.")
-    with never_a_verdict():
+    with as_cannot_check():
         registered = None if registry is None else load_registry(registry)
         found_folder = find_keeper(keys)
         if found_folder is None:

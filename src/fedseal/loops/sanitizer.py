@@ -104,7 +104,7 @@ class Sanitizer:
         self._server.require_usable_result()
         load_weights(model, self._server.weights)
         findings = cast(SanitizerServerHalf, self._server.half).pipeline.findings
-        return [client for client, found in findings.items() if found.is_clear]
+        return [client for client, found in findings.items() if found.is_reported]
 
 
 def _by_client(

@@ -17,9 +17,6 @@ from fedseal.models.weights import load_weights
 from fedseal.suspects.answers import Inputs, Outputs, Queryable
 from fedseal.suspects.building import Model, build_model, float_shapes
 from fedseal.suspects.functions import Function
-from fedseal.watermarks.answer_readings import Questioning
-from fedseal.watermarks.challenge import Challenge
-from fedseal.watermarks.queries import Ask
 
 Found = TypeVar("Found")
 
@@ -34,7 +31,7 @@ class Suspect:
         queryable: Queryable | None = None,
         base: "Suspect | None" = None,
     ) -> None:
-        self.name, self.base, self._queryable = name, base, queryable
+        self.name, self.base, self.queryable = name, base, queryable
         self.stored = stored or StoredModel({})
         self.about: Mapping[str, Any] = self.stored.about
         self._doubts = list(self.stored.doubts)
@@ -89,6 +86,10 @@ class Suspect:
         """Each model in the suspect, under the reference's names. Each is one try."""
         return self.from_each_set(lambda one: one.copies(reference, partial, any_shape))
 
+    def add_doubt(self, doubt: str) -> None:
+        """Records a reason why a mark could have been missed."""
+        self._doubts.append(doubt)
+
     def require_no_doubt(self) -> None:
         """Raises if a mark could have been missed, so that "not found" would be no answer."""
         if self._doubts:
@@ -98,27 +99,17 @@ class Suspect:
 
     @property
     def can_be_queried(self) -> bool:
-        return self._queryable is not None
+        return self.queryable is not None
 
     @property
     def inputs_sent(self) -> int:
-        return self._queryable.inputs_sent if self._queryable else 0
+        return self.queryable.inputs_sent if self.queryable else 0
 
     def answers(self, inputs: Inputs) -> Outputs:
         """Every output, with a row for each input. Floats are float64, and may be NaN."""
-        if self._queryable is None:
+        if self.queryable is None:
             raise CannotCheck(f"{self.name} holds only weights. Name its model with --model.")
-        return self._queryable.answers(inputs)
-
-    def ways_to_ask(self, challenge: Challenge, model: Model | None) -> list[Ask]:
-        """A function from images to classes for each reading of the suspect. Each is one try."""
-        own = [self._queryable] if self._queryable else None
-        each = own or self.runnable(model, challenge.shape, challenge.classes)
-        if own and self.stored.others:
-            self._doubts.append(f"{self.stored.others[0].place} was not queried. Name it alone.")
-        asked = [Questioning(copy, challenge, try_bytes=bool(own)) for copy in each]
-        self._doubts += [doubt for copy in asked for doubt in copy.doubts][:1]
-        return [ask for copy in asked for ask in copy.asks]
+        return self.queryable.answers(inputs)
 
     def runnable(
         self, model: Model | None, shape: tuple[int, ...] | None = None, classes: int | None = None

@@ -10,6 +10,7 @@ from fedseal.models.weights import Weights
 from fedseal.statistics import THRESHOLD, explained_by_base
 from fedseal.suspects.opening import open_suspect
 from fedseal.suspects.suspect import Suspect
+from fedseal.watermarks.answer_readings import ways_to_ask
 from fedseal.watermarks.challenge import Challenge
 from fedseal.watermarks.disguised import aligned_to_base, fitted_to_reference
 from fedseal.watermarks.marked_tensors import marked_tensors
@@ -89,7 +90,7 @@ class Examination:
     def ways_to_ask(self, challenge: Challenge) -> list[Ask]:
         """Each way to read the suspect's answers as classes. Each is one try."""
         if challenge not in self._asks:
-            self._asks = {challenge: self.suspect.ways_to_ask(challenge, self.model)}
+            self._asks = {challenge: ways_to_ask(self.suspect, challenge, self.model)}
         return self._asks[challenge]
 
     def readings(self, mark: WeightMark) -> list[tuple[Weights, bool]]:

@@ -1,13 +1,12 @@
 """`verify`: whether a suspect carries a key's mark."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import nn
 
-from fedseal.errors import CannotCheck, FedsealError, refuse_key_text
+from fedseal.errors import CannotCheck, as_cannot_check, refuse_key_text
 from fedseal.models.build import BUILT_IN
 from fedseal.registry.keys import Key, load_key
 from fedseal.registry.registry import Registry, load_registry
@@ -39,17 +38,6 @@ def cautions(examination: Examination) -> tuple[str, ...]:
     return (_BASE,) * (examination.base is not None) + (_MODEL,) * is_named
 
 
-@contextmanager
-def never_a_verdict() -> Iterator[None]:
-    """Whatever is wrong with the inputs, the caller has one exception to catch."""
-    try:
-        yield
-    except CannotCheck:
-        raise
-    except FedsealError as error:
-        raise CannotCheck(str(error)) from None
-
-
 def verify(
     suspect: Source,
     key: File | Key,
@@ -69,7 +57,7 @@ def verify(
     architecture, for a weights file that must be queried. `base` is the public model that
     training began from: a key that it shows too is not verified.
     """
-    with never_a_verdict():
+    with as_cannot_check():
         own = load_key(key)
         record = None if registry is None else load_registry(registry)
         published = None if digest is None else position_of(digest, record)

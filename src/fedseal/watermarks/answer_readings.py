@@ -15,6 +15,8 @@ from torch import Tensor
 from fedseal.errors import CannotCheck
 from fedseal.statistics import THRESHOLD, Tally
 from fedseal.suspects.answers import CHANGED_FORM, Outputs, Queryable
+from fedseal.suspects.building import Model
+from fedseal.suspects.suspect import Suspect
 from fedseal.watermarks.challenge import Challenge
 from fedseal.watermarks.queries import Ask, ask_challenge
 
@@ -23,6 +25,21 @@ Reading = Callable[[np.ndarray], np.ndarray]
 _UNLIKELY = 1e-3
 _NEVER_SORTED_BY_CHANCE = 6  # classes
 _COLOUR_CHANNELS = (3, 4)
+
+
+def ways_to_ask(suspect: Suspect, challenge: Challenge, model: Model | None) -> list[Ask]:
+    """A function from images to classes for each reading of the suspect. Each is one try."""
+    if suspect.queryable is None:
+        copies = suspect.runnable(model, challenge.shape, challenge.classes)
+    else:
+        copies = [suspect.queryable]
+        if suspect.stored.others:
+            suspect.add_doubt(f"{suspect.stored.others[0].place} was not queried. Name it alone.")
+    asked = [Questioning(copy, challenge, try_bytes=suspect.can_be_queried) for copy in copies]
+    for questioning in asked:
+        for doubt in questioning.doubts:
+            suspect.add_doubt(doubt)
+    return [ask for questioning in asked for ask in questioning.asks]
 
 
 class Questioning:

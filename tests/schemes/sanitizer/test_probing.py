@@ -84,7 +84,7 @@ def test_a_report_needs_more_for_a_larger_mask(pixels, excess, uploads, reported
     search.free[4, 0] = torch.where(torch.arange(784) < pixels, 20.0, -20.0).view(28, 28)
     search.gain[4] = search.excess[4] = excess * uploads
     search.rounds = uploads
-    assert targets.by_gain(search).is_clear == reported
-    assert not targets.by_gain(search, has_batch_norm=True).is_clear or excess > 2.5
+    assert targets.by_gain(search).is_reported == reported
+    assert not targets.by_gain(search, has_batch_norm=True).is_reported or excess > 2.5
     search.gain[4] *= 3  # most of it now shows on unstamped images too
-    assert not targets.by_gain(search).is_clear
+    assert not targets.by_gain(search).is_reported

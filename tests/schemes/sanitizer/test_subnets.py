@@ -90,7 +90,7 @@ def test_among_many_classes_the_hopeless_are_dropped():
 def test_the_published_rule_takes_the_outlier_among_the_masks():
     search = Search.start(10, (1, 4, 4), 0.2)
     search.free[:, 0] += torch.linspace(0, 0.2, 10)[:, None, None]
-    assert not targets.by_outlier(search).is_clear
+    assert not targets.by_outlier(search).is_reported
     search.free[7, 0] = -6
     finding = targets.by_outlier(search)
-    assert finding.is_clear and finding.trigger.target == 7
+    assert finding.is_reported and finding.trigger.target == 7

@@ -132,7 +132,7 @@ class SanitizerPipeline:
         own, other = self.findings[client], self.findings[stranger]
         # The paper's methods give every key a trigger, whether or not one stands out.
         is_published = self._settings.target == "outlier" or self._settings.when == "end"
-        if own.is_clear or own.is_likely or is_published:
+        if own.is_reported or own.is_likely or is_published:
             decoy = None if stranger == client else StoredTrigger.of(other.trigger)
             triggers = {"trigger": StoredTrigger.of(own.trigger), "decoy": decoy}
             self.keys[client] = self.keys[client].model_copy(update=triggers)

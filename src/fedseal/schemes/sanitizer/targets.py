@@ -26,10 +26,10 @@ class Finding:
     """The trigger that was recovered for a client, and whether the client is reported for it."""
 
     trigger: Trigger
-    is_clear: bool
-    """An unclear one is only the best guess. It is still unlearnt, which can do no harm."""
+    is_reported: bool
+    """An unreported one is only the best guess. It is still unlearnt, which can do no harm."""
     is_likely: bool = False
-    """Whether an unclear one is still worth storing in the client's key."""
+    """Whether an unreported one is still worth storing in the client's key."""
 
 
 def by_gain(search: Search, has_batch_norm: bool = False) -> Finding:
@@ -44,17 +44,17 @@ def by_gain(search: Search, has_batch_norm: bool = False) -> Finding:
     floor = _LEAST_WITH_BATCH_NORM if has_batch_norm else _LEAST_EXCESS
     bar = min(floor + _EXCESS_A_PIXEL * pixels, _MOST_EXCESS)
     least = max(bar * search.rounds, float(search.gain[leader]) / 2)
-    is_clear = search.rounds >= _LEAST_UPLOADS and search.excess[leader] >= least
+    is_reported = search.rounds >= _LEAST_UPLOADS and search.excess[leader] >= least
     is_likely = search.gain[leader] > (_LEAST_GAIN + _GAIN_A_PIXEL * pixels) * search.rounds
-    return Finding(search.trigger(leader), bool(is_clear), bool(is_likely))
+    return Finding(search.trigger(leader), bool(is_reported), bool(is_likely))
 
 
 def by_outlier(search: Search) -> Finding:
     """Neural Cleanse: the class with the smallest mask, judged by median absolute deviation."""
     norms = search.mask_norms()
     deviation = _MAD_TO_DEVIATION * (norms - norms.median()).abs().median()
-    is_clear = norms.median() - norms.min() > _ANOMALY_INDEX * deviation
-    return Finding(search.trigger(int(norms.argmin())), bool(is_clear))
+    is_reported = norms.median() - norms.min() > _ANOMALY_INDEX * deviation
+    return Finding(search.trigger(int(norms.argmin())), bool(is_reported))
 
 
 def drop_hopeless(search: Search) -> None:

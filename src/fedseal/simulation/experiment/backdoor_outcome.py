@@ -94,7 +94,7 @@ def query_marks(
         assert key.challenge
         row |= ask_environment(ask, key)
         finding = pipeline.findings.get(row["id"])
-        row["trigger_found"] = bool(finding and finding.is_clear)
+        row["trigger_found"] = bool(finding and finding.is_reported)
         row["recovered_target"] = key.trigger.target if key.trigger else None
         if planted := backdoors.triggers.get(row["id"]):
             true = max(planted, key=lambda trigger: trigger.target == row["recovered_target"])
