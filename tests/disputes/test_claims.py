@@ -215,7 +215,8 @@ def thiefs_claim(marked, folder, authority, bits=100):
     mark.project(weights)
     save_file(weights, marked.suspect)
     key = Key(scheme="robwe", client=0, secret=secret, federation=server.federation, mark=mark)
-    Registry.gather(server, [Commitment.to(key)]).store_with([key], folder)
+    key.save(folder / "keys/client-0.key")
+    Registry.gather(server, [Commitment.to(key)]).save(folder / "registry.json")
     cli("stamp", folder / "registry.json", "--authority", authority.url)
     options = ["--key", folder / "keys/client-0.key", "--registry", folder / "registry.json"]
     assert cli("claim", marked.suspect, *options, "--out", folder / "thief.claim").exit_code == 0

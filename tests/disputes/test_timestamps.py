@@ -12,9 +12,9 @@ from support import ROOT, cli
 
 import fedseal
 from fedseal import FedsealError
-from fedseal.disputes.timestamps import Timestamp, load_certificates, read_stamp, request_stamp
 from fedseal.registry.entries import Stamp
 from fedseal.registry.registry import load_registry
+from fedseal.registry.timestamps import Timestamp, load_certificates, read_stamp, request_stamp
 
 V1 = ROOT / "tests/stored/v1/robwe"
 

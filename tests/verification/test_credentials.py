@@ -10,7 +10,7 @@ import pytest
 from support import serving
 
 from fedseal import FedsealError
-from fedseal.disputes.authority import post_to_authority
+from fedseal.registry.authority import post_to_authority
 from fedseal.suspects.connection import Connection
 from fedseal.suspects.credentials import is_loopback
 from fedseal.suspects.opening import open_suspect

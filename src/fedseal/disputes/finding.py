@@ -7,8 +7,8 @@ from typing import Any
 
 from fedseal.disputes.claims import Claim
 from fedseal.disputes.grounds import Outcome
-from fedseal.disputes.timestamps import Timestamp
 from fedseal.registry.entries import printable
+from fedseal.registry.timestamps import Timestamp
 from fedseal.suspects.suspect import Suspect
 
 

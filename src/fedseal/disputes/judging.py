@@ -11,11 +11,11 @@ from fedseal.disputes.claims import Claim, load_claim
 from fedseal.disputes.finding import Finding, Ruling
 from fedseal.disputes.grounds import Case, Models, Outcome
 from fedseal.disputes.subject import Subject
-from fedseal.disputes.timestamps import Dates, load_certificates
 from fedseal.errors import CannotCheck, FedsealError, as_cannot_check, first_line
 from fedseal.fingerprints.queries.opening import QueryOptions
 from fedseal.formats.stored_model import hash_of_files
 from fedseal.registry.registry import Registry
+from fedseal.registry.timestamps import Dates, load_certificates
 from fedseal.suspects.opening import Source
 from fedseal.verification.dating import position_of
 

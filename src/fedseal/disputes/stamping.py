@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedseal.disputes.timestamps import Timestamp, load_certificates, request_stamp
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.registry.keys import Key, key_name, load_key
 from fedseal.registry.registry import Registry, load_registry
+from fedseal.registry.timestamps import Timestamp, load_certificates, request_stamp
 
 
 def stamp(

@@ -9,10 +9,11 @@ from fedseal.errors import FedsealError
 from fedseal.federation.checkpoint import REGISTRY_FILE
 from fedseal.federation.frozen import FrozenTensors
 from fedseal.federation.invitation import Invitation
-from fedseal.federation.members import Acceptance, Members, Names
+from fedseal.federation.members import Acceptance
 from fedseal.federation.scheme import Scheme, ServerInputs
 from fedseal.registry.entries import StartingModel
 from fedseal.registry.keys import Key, key_name, load_key
+from fedseal.registry.members import Members, Names
 from fedseal.registry.registry import Commitment
 from fedseal.settings import MAX_CLIENTS
 

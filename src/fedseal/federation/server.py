@@ -16,13 +16,14 @@ from fedseal.federation.checkpoint import (
     read_checkpoint,
     write_checkpoint,
 )
-from fedseal.federation.members import Acceptance, Names, refuse_unregistered
+from fedseal.federation.members import Acceptance, refuse_unregistered
 from fedseal.federation.messages import Broadcast, Receipt, Upload
 from fedseal.federation.registrar import Registrar
 from fedseal.federation.scheme import Scheme, ServerInputs
 from fedseal.federation.server_half import Progress
 from fedseal.fingerprints.issuing import Fingerprinter
 from fedseal.models.weights import Weights, aliases_of, require_form
+from fedseal.registry.members import Names
 
 
 class Server(Registrar):
@@ -171,7 +172,7 @@ class Server(Registrar):
             return self.half.reject(Receipt(upload.client, False, "comes from an unknown client"))
         client, restore = int(upload.client), None
         upload = replace(upload, client=client, weights=self.as_own(upload.weights))
-        if self.members and (fault := self.members.fault_of(upload)):
+        if self.members and (fault := self.members.fault_of(client, upload.key_digest)):
             return self.half.reject(Receipt(client, False, fault))
         if self.fingerprints:
             if client not in self._given_copies:

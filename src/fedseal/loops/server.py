@@ -11,13 +11,13 @@ from fedseal.data.datasets import from_dataset
 from fedseal.errors import FedsealError
 from fedseal.federation.averaging import Aggregation
 from fedseal.federation.checkpoint import layout_kept_in
-from fedseal.federation.members import Names
 from fedseal.federation.scheme import Scheme, ServerInputs
 from fedseal.federation.server import Server
 from fedseal.loops.checks import require_clients
 from fedseal.loops.keywords import scheme_settings, screening_settings
 from fedseal.models.calls import Inputs
 from fedseal.registry.keys import Secrets
+from fedseal.registry.members import Names
 
 GivenNames = Sequence[str] | Mapping[Any, str] | None
 

@@ -21,7 +21,7 @@ from fedseal.registry.entries import (
     StartingModel,
     checked_name,
 )
-from fedseal.registry.keys import Key, key_name, load_key, signing_key
+from fedseal.registry.keys import Key, signing_key
 from fedseal.registry.membership import Membership
 from fedseal.registry.record import MAX_STAMPS, RegistryRecord, statement
 from fedseal.storage import as_path, read_json, write_document
@@ -145,18 +145,6 @@ class Registry(RegistryRecord):
     def _was_founded_by(self, founders: tuple[Commitment, ...]) -> bool:
         pairs = zip(founders, self.commitments)
         return len(founders) == len(self.commitments) and all(a.is_same_key(b) for a, b in pairs)
-
-    def store_with(self, keys: Iterable[Key], folder: Path) -> "Registry":
-        """Into a run's folder, keys first: a registry must never commit to a key that is lost."""
-        path = folder / "registry.json"
-        if path.exists():
-            self.save(path)  # refuses if a key has gone missing
-        for key in keys:
-            file = folder / "keys" / key_name(key.client)
-            # One that is there already may have been completed since.
-            if not file.exists() or load_key(file).digest() != key.digest():
-                key.save(file)
-        return self.save(path)
 
 
 def load_registry(source: str | os.PathLike[str] | Registry) -> Registry:

@@ -9,8 +9,8 @@ from pathlib import Path
 import rfc3161_client as rfc3161
 from cryptography import x509
 
-from fedseal.disputes.authority import post_to_authority
 from fedseal.errors import FedsealError, first_line
+from fedseal.registry.authority import post_to_authority
 from fedseal.registry.entries import Stamp
 from fedseal.registry.registry import Registry
 from fedseal.storage import read_bytes
