@@ -4,8 +4,8 @@ import numpy as np
 from PIL import Image
 from support import sample
 
-from fedseal.data import sources
-from fedseal.data.reading import Reading
+from fedseal.simulation.data import sources
+from fedseal.simulation.data.reading import Reading
 
 IMAGES = (sample()[0][:60, 0] * 255).round().byte().numpy()
 LABELS = sample()[1][:60].numpy()

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedseal
-from fedseal.data.reading import Reading
-from fedseal.data.sources import load
+from fedseal.simulation.data.reading import Reading
+from fedseal.simulation.data.sources import load
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 SEEDS = (11, 12, 13)

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedseal import FedsealError, Fingerprinter
-from fedseal.data.reading import Reading
-from fedseal.data.sources import load
+from fedseal.simulation.data.reading import Reading
+from fedseal.simulation.data.sources import load
 
 
 @cache

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-from fedseal.data.reading import Reading
-from fedseal.data.sources import load
 from fedseal.models.architectures import MLP, ResNet18
+from fedseal.simulation.data.reading import Reading
+from fedseal.simulation.data.sources import load
 from fedseal.watermarks import triggers
 
 DEFENCE, TEST = 3000, 4000

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fedseal.data.sources import sample_data as sample_data
+    from fedseal.data.sample_data import sample_data as sample_data
     from fedseal.errors import CannotCheck as CannotCheck
     from fedseal.errors import FedsealError as FedsealError
     from fedseal.fingerprints.issuing import Fingerprinter as Fingerprinter
@@ -37,7 +37,7 @@ _HOMES = {
     "export": "simulation.experiment.directory",
     "issue": "fingerprints.releases",
     "run": "simulation.experiment.runner",
-    "sample_data": "data.sources",
+    "sample_data": "data.sample_data",
     "trace": "fingerprints.tracing",
     "verify": "verification.verifying",
 }

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 from torch.utils.data import Subset, TensorDataset
 
 from fedseal import FedsealError
-from fedseal.data.datasets import from_dataset, from_datasets, probe_of
+from fedseal.data.datasets import from_dataset, probe_of
+from fedseal.simulation.data.own_datasets import from_datasets
 
 LABEL_FORMS = {
     "int": int,

@@ -1,1 +1,1 @@
-"""Sources of examples, and their partition among clients."""
+"""A party's examples as every scheme takes them, image files, and the embedded sample."""

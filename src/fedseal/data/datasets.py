@@ -1,19 +1,18 @@
 """Examples from a user's map-style data sets. Only their class labels are kept in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
-from fedseal.data.examples import Corpus, Examples, as_input
-from fedseal.data.labels import class_labels, number_classes
+from fedseal.data.examples import Examples, as_input
+from fedseal.data.labels import class_labels
 from fedseal.data.rows import Collate, Convert, RaggedRows, as_given, collated
 from fedseal.data.scaling import white_of_bytes
 from fedseal.errors import FedsealError, first_line
@@ -23,7 +22,7 @@ _ROWS_AT_ONCE = 64
 _OWN_LOSS = "For targets that are not classes, pass your own loss."
 
 
-class _Reader:
+class DatasetReader:
     """Fetches batches from one data set, and names it in errors."""
 
     def __init__(
@@ -137,7 +136,9 @@ class _Reader:
         return list(targets.tolist())
 
 
-def _examples(pairs: Any, size: int, labels: Tensor | None, in_memory: bool) -> Examples:
+def examples_from(pairs: Any, size: int, labels: Tensor | None, in_memory: bool) -> Examples:
+    """`pairs` fetches a batch. `labels` is None where the targets are not class numbers."""
+
     def fetch(positions: Tensor) -> Any:
         return pairs(positions)[0]
 
@@ -157,7 +158,7 @@ def from_dataset(
 
     With `any_targets`, which is for a user's or a model's own loss, they need not be classes.
     """
-    reader = _Reader(dataset, what, collate_fn, any_targets)
+    reader = DatasetReader(dataset, what, collate_fn, any_targets)
     labels = reader.labels()
     reader.white = white_of_bytes({what: reader.highest_byte})
     if labels is not None and labels.dtype.kind == "U":
@@ -166,64 +167,11 @@ def from_dataset(
             "differently. Give class numbers that all of them agree on."
         )
     numbers = None if labels is None else torch.from_numpy(labels)
-    return _examples(reader.pairs, reader.size, numbers, reader.in_memory)
+    return examples_from(reader.pairs, reader.size, numbers, reader.in_memory)
 
 
 def probe_of(dataset: Any, collate_fn: Collate | None = None) -> Any:
     """A batch of a data set's first input, without a pass over its labels."""
     with seeded(0, "probe"):
-        return _Reader(dataset, "The data set", collate_fn, False).pairs(torch.tensor([0, 0]))[0]
-
-
-def from_datasets(
-    datasets: Sequence[Any],
-    test: Any,
-    *,
-    collate_fn: Collate | None = None,
-    any_targets: bool = False,
-    keep_unseen: bool = False,
-) -> Corpus:
-    """A data set for each client, and one to test on. Their classes are numbered together.
-
-    With `any_targets`, only text labels are numbered, and all other targets stay as they are.
-    """
-    titles = [*(f"Client {at}'s data set" for at in range(len(datasets))), "The test set"]
-    readers = [
-        _Reader(data, title, collate_fn, any_targets)
-        for data, title in zip([*datasets, test], titles)
-    ]
-    names, labels = _numbered([reader.labels() for reader in readers], any_targets, keep_unseen)
-    *clients, tested = readers
-    sizes = [reader.size for reader in clients]
-    starts = torch.tensor([0, *accumulate(sizes)])
-    together = _Reader(ConcatDataset(datasets), "The clients' data", collate_fn, any_targets)
-    white = white_of_bytes({title: reader.highest_byte for title, reader in zip(titles, readers)})
-    for reader in (*readers, together):
-        reader.white = white
-
-    def pairs(positions: Tensor) -> tuple[Any, Any]:
-        owner, *others = (torch.bucketize(positions, starts, right=True) - 1).unique().tolist()
-        if others:
-            return together.pairs(positions)
-        return clients[owner].pairs(positions - starts[owner])
-
-    in_memory = all(reader.in_memory for reader in clients)
-    train = _examples(pairs, sum(sizes), torch.cat(labels[:-1]) if labels else None, in_memory)
-    held_out = _examples(
-        tested.pairs, tested.size, labels[-1] if labels else None, tested.in_memory
-    )
-    return Corpus(train, held_out, names, list(torch.arange(len(train)).split(sizes)))
-
-
-def _numbered(
-    found: list[np.ndarray | None], any_targets: bool, keep_unseen: bool
-) -> tuple[list[str], list[Tensor]]:
-    labels = [part for part in found if part is not None]
-    is_text = [part.dtype.kind == "U" for part in labels]
-    if any(is_text) and sum(is_text) < len(found):
-        raise FedsealError("Some data sets have text labels and others numbers. Use one kind.")
-    if len(labels) < len(found):
-        return [], []
-    if any_targets and not any(is_text):
-        return [], list(map(torch.from_numpy, labels))
-    return number_classes(labels, keep_unseen)
+        reader = DatasetReader(dataset, "The data set", collate_fn, any_targets=False)
+        return reader.pairs(torch.tensor([0, 0]))[0]

@@ -63,16 +63,3 @@ class Examples:
 
 def from_tensors(inputs: Tensor, labels: Tensor) -> Examples:
     return Examples(labels.long(), lambda positions: as_input(inputs[positions]))
-
-
-@dataclass(frozen=True)
-class Corpus:
-    """A whole data set, with its classes numbered from 0."""
-
-    train: Examples
-    test: Examples
-    class_names: list[str]
-    """Empty where the targets are kept as they were given."""
-    owners: list[Tensor] | None = None
-    """Positions in `train` for each client, where the data came already divided."""
-    recompressed: bool = False

@@ -8,9 +8,9 @@ from typing import Any
 
 import tomli_w
 
-from fedseal.data import sources
 from fedseal.errors import FedsealError, nearest
 from fedseal.schemes.catalogue import SCHEMES
+from fedseal.simulation.data import sources
 from fedseal.simulation.experiment.settings import Experiment, experiment_type
 from fedseal.storage import as_path, read_bytes, require_known_version
 

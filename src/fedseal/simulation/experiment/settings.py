@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, create_model, field_validator, model_validator
 
-from fedseal.data import partitions
-from fedseal.data.reading import Reading
 from fedseal.errors import nearest
 from fedseal.federation.averaging import Aggregation
 from fedseal.federation.scheme import Scheme
@@ -15,6 +13,8 @@ from fedseal.federation.training import Optimisation
 from fedseal.models.build import Normalisation
 from fedseal.schemes.catalogue import DEFAULT_SCHEME, SCHEMES
 from fedseal.settings import MAX_CLIENTS, Settings
+from fedseal.simulation.data import partitions
+from fedseal.simulation.data.reading import Reading
 from fedseal.simulation.experiment.backdoor_settings import Triggers
 
 

@@ -9,11 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedseal.data import partitions, sources
-from fedseal.data.comparing import require_one_scale
-from fedseal.data.datasets import from_datasets, probe_of
-from fedseal.data.description import describe
-from fedseal.data.examples import Corpus, Examples, from_tensors
+from fedseal.data.datasets import probe_of
+from fedseal.data.examples import Examples, from_tensors
 from fedseal.data.rows import Collate
 from fedseal.errors import FedsealError
 from fedseal.federation.checkpoint import layout_kept_in
@@ -24,6 +21,11 @@ from fedseal.models.calls import takes_labels
 from fedseal.models.copying import copy_model
 from fedseal.models.layout import Layout, find_layout, refuse_problems, unusable_modules
 from fedseal.randomness import generator, seeded
+from fedseal.simulation.data import partitions, sources
+from fedseal.simulation.data.comparing import require_one_scale
+from fedseal.simulation.data.corpus import Corpus
+from fedseal.simulation.data.description import describe
+from fedseal.simulation.data.own_datasets import from_datasets
 from fedseal.simulation.experiment.directory import RunDirectory
 from fedseal.simulation.experiment.settings import Experiment
 

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedseal.data.labels import some_of
-from fedseal.data.tree import Folder
 from fedseal.errors import FedsealError
+from fedseal.simulation.data.classes import some_of
+from fedseal.simulation.data.tree import Folder
 
 Listing = list[tuple[Path, str]]
 """Image files, each with the name of its class."""

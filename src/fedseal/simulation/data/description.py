@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fedseal.data.examples import Corpus, Examples
-from fedseal.data.labels import some_of
+from fedseal.data.examples import Examples
 from fedseal.randomness import seeded
+from fedseal.simulation.data.classes import some_of
+from fedseal.simulation.data.corpus import Corpus
 
 _SAMPLED, _SAMPLED_OF_A_CLIENT, _SAMPLED_CLIENTS = 64, 8, 1000
 

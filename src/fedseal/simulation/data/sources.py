@@ -5,16 +5,14 @@ from dataclasses import replace
 from http.client import HTTPException
 from pathlib import Path
 
-from torch.utils.data import TensorDataset
-
-from fedseal.data.arrays import corpus_from_arrays
-from fedseal.data.examples import Corpus
-from fedseal.data.files import read_cifar_folder, read_idx_folder, read_npz
-from fedseal.data.folders import read_image_folder
-from fedseal.data.reading import Reading
+from fedseal.data.sample_data import SAMPLE
 from fedseal.errors import FedsealError, first_line, nearest
+from fedseal.simulation.data.arrays import corpus_from_arrays
+from fedseal.simulation.data.corpus import Corpus
+from fedseal.simulation.data.files import read_cifar_folder, read_idx_folder, read_npz
+from fedseal.simulation.data.folders import read_image_folder
+from fedseal.simulation.data.reading import Reading
 
-SAMPLE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
 SYSTEM_DATA = Path("/usr/share/datasets")
 _IDX_FILES = "train-images-idx3-ubyte.gz and its three sister files"
 # For each name: torchvision's class, the folder that it fills, and what belongs there.
@@ -41,13 +39,6 @@ def load(source: str, reading: Reading, by_client: bool = False, device: str = "
             f"data.source: cannot read {error.filename or source}: {error.strerror}."
         ) from None
     return replace(corpus, recompressed=False) if source == "tiny-imagenet" else corpus
-
-
-def sample_data(*, test: bool = False) -> TensorDataset:
-    """The embedded sample of Fashion-MNIST, as (1x28x28 image in [0, 1], class) pairs."""
-    corpus = load("sample", Reading())
-    part = corpus.test if test else corpus.train
-    return TensorDataset(part.inputs(), part.labels)
 
 
 def locate(source: str) -> Path:

@@ -13,9 +13,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from fedseal.data.arrays import Arrays, check_shapes
-from fedseal.data.labels import some_of
 from fedseal.errors import FedsealError, first_line
+from fedseal.simulation.data.arrays import Arrays, check_shapes
+from fedseal.simulation.data.classes import some_of
 
 _NPZ_NAMES = ("x_train", "y_train", "x_test", "y_test")
 _IDX_NAME = re.compile(r"(\w[\w-]*-)?(train|t10k|test)-(images|labels)[-.]idx")

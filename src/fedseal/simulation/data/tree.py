@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from fedseal.data.images import JPEG_SUFFIXES
-from fedseal.data.labels import some_of
 from fedseal.errors import FedsealError
+from fedseal.simulation.data.classes import some_of
+from fedseal.simulation.data.image_reader import JPEG_SUFFIXES
 
 log = logging.getLogger("fedseal")
 

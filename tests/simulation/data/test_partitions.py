@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from support import sample
 
 from fedseal import FedsealError
-from fedseal.data.partitions import partition
 from fedseal.federation.sampling import sample_clients
+from fedseal.simulation.data.partitions import partition
 
 RULES = st.just("iid") | st.floats(1e-4, 1e3).map("dirichlet:{}".format)
 

@@ -7,7 +7,8 @@ from data_support import IMAGES, as_bytes, load, save
 from PIL import Image
 
 from fedseal import FedsealError
-from fedseal.data import folders, images
+from fedseal.data import images
+from fedseal.simulation.data import folders, image_reader
 
 # The last is dark, and must stay so.
 PICTURES = np.concatenate([IMAGES[:5], IMAGES[5:6] // 20])
@@ -52,7 +53,7 @@ def test_masks_of_zero_and_one(tmp_path):
 
 
 def test_a_deep_file_counts_wherever_it_is_among_many(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "_spread", lambda paths, *_: paths[:1])
+    monkeypatch.setattr(image_reader, "_spread", lambda paths, *_: paths[:1])
     corpus = load(write(tmp_path, [PICTURES[0], *(WIDE[1:] * 16)]))
     assert np.array_equal(as_bytes(corpus.train)[:, 0], PICTURES)
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from torch import Tensor
 
-from fedseal.data.description import sampled_inputs
-from fedseal.data.examples import Corpus
 from fedseal.errors import FedsealError
+from fedseal.simulation.data.corpus import Corpus
+from fedseal.simulation.data.description import sampled_inputs
 
 _SAMPLED = 32
 _OTHER_SCALE = 20

@@ -5,11 +5,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedseal.data.examples import Corpus, from_tensors
-from fedseal.data.labels import number_classes
-from fedseal.data.reading import Reading
+from fedseal.data.examples import from_tensors
 from fedseal.data.scaling import find_white, white_of_bytes
 from fedseal.errors import FedsealError
+from fedseal.simulation.data.classes import number_classes
+from fedseal.simulation.data.corpus import Corpus
+from fedseal.simulation.data.reading import Reading
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """Training inputs and labels, then test inputs and labels."""

@@ -5,8 +5,8 @@ from support import run, shares
 from torch.utils.data import TensorDataset
 
 from fedseal import FedsealError
-from fedseal.data.comparing import require_one_scale
-from fedseal.data.datasets import from_datasets
+from fedseal.simulation.data.comparing import require_one_scale
+from fedseal.simulation.data.own_datasets import from_datasets
 
 
 @pytest.mark.parametrize("factor", [255, 50, 1 / 50])

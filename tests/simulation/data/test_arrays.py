@@ -4,7 +4,7 @@ import torch
 from data_support import IMAGES, LABELS, as_bytes, load, npz
 
 from fedseal import FedsealError
-from fedseal.data.reading import Reading
+from fedseal.simulation.data.reading import Reading
 
 MASKS = IMAGES > 100
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fedseal import FedsealError
-from fedseal.data.datasets import from_datasets
-from fedseal.data.labels import number_classes
+from fedseal.simulation.data.classes import number_classes
+from fedseal.simulation.data.own_datasets import from_datasets
 
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "yak", "émeu"])
 NUMBERS = {

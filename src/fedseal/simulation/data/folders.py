@@ -6,18 +6,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedseal.data.examples import Corpus, Examples, from_tensors
-from fedseal.data.images import JPEG_SUFFIXES, ImageReader
-from fedseal.data.labels import (
+from fedseal.data.examples import Examples, from_tensors
+from fedseal.errors import FedsealError
+from fedseal.simulation.data.classes import (
     check_common_classes,
     check_spellings,
     check_test_classes,
     one_spelling,
 )
-from fedseal.data.layouts import Listing, find_images, require_nothing_forgotten
-from fedseal.data.reading import Reading
-from fedseal.data.tree import Folder, natural
-from fedseal.errors import FedsealError
+from fedseal.simulation.data.corpus import Corpus
+from fedseal.simulation.data.image_reader import JPEG_SUFFIXES, ImageReader
+from fedseal.simulation.data.layouts import Listing, find_images, require_nothing_forgotten
+from fedseal.simulation.data.reading import Reading
+from fedseal.simulation.data.tree import Folder, natural
 from fedseal.storage import read_bytes
 
 _IN_MEMORY_BYTES = 2 << 30

@@ -14,8 +14,9 @@ from PIL import Image
 from support import run, sample, serving
 from torchvision import datasets
 
-from fedseal import FedsealError
-from fedseal.data import folders, sources
+from fedseal import FedsealError, sample_data
+from fedseal.simulation.data import folders, sources
+from fedseal.simulation.data.reading import Reading
 
 
 def assert_is_the_sample(corpus):
@@ -38,6 +39,14 @@ def write_images(folder, names, count=60):
         place = folder / names[label % len(names)]
         place.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(place / f"{at}.png")
+
+
+@pytest.mark.parametrize("test", [False, True])
+def test_sample_data_is_what_the_simulator_reads_as_the_sample(test):
+    corpus = sources.load("sample", Reading())
+    part, (images, labels) = corpus.test if test else corpus.train, sample_data(test=test).tensors
+    assert torch.equal(images, part.inputs()) and images.stride() == part.inputs().stride()
+    assert torch.equal(labels, part.labels) and labels.dtype == torch.long
 
 
 def test_the_sample_is_small_and_credited():

@@ -4,8 +4,9 @@ import torch
 from data_support import IMAGES, npz
 from support import TINY
 
-from fedseal.data.description import describe
-from fedseal.data.examples import Corpus, Examples
+from fedseal.data.examples import Examples
+from fedseal.simulation.data.corpus import Corpus
+from fedseal.simulation.data.description import describe
 from fedseal.simulation.experiment.loading import load_experiment
 from fedseal.simulation.experiment.setup import UserInputs, build_setup
 

@@ -1,0 +1,1 @@
+"""The simulator's sources of examples, and their partition among clients."""
