@@ -1,10 +1,12 @@
 """The errors that fedseal raises on purpose. Their messages name a cause and hold no secret."""
 
+import importlib
 import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import Any
 
 # A key's JSON, also after a shell has taken its quotes; its base64; and one secret alone.
 _KEY_TEXT = re.compile(
@@ -46,6 +48,16 @@ def refuse_key_text(*arguments: object) -> None:
         text = os.fsdecode(argument) if isinstance(argument, str | bytes | os.PathLike) else ""
         if _KEY_TEXT.search(text) and "://" not in text and not os.path.lexists(text):
             raise FedsealError(_NOT_A_NAME)
+
+
+def needs_extra(module: str, extra: str = "suspects") -> Any:
+    """Imports an optional package, or names the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise CannotCheck(
+            f"This needs {module}: install fedseal with its [{extra}] extra."
+        ) from None
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

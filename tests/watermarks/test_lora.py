@@ -128,3 +128,16 @@ def test_a_mark_in_the_factors_as_the_first_release_made_it_still_verifies():
     mark.project(weights)
     verdict = verify(weights, key)
     assert verdict.matches == 100 and verdict.p_value == pytest.approx(0.5**100, rel=1e-9, abs=0)
+
+
+def test_a_mark_in_an_adapter_with_torchtunes_names_verifies():
+    weights = {
+        name.replace("lora_A.default", "lora_a").replace("lora_B.default", "lora_b"): tensor
+        for name, tensor in adapter().items()
+    }
+    mark = private_mark(bytes(32), shapes(weights), 100, 0.5)
+    server = bare_server_key("robwe", Secrets(None, research_seed=0))
+    key = server.model_copy(update={"client": 0, "mark": mark})
+    assert not verify(weights, key)
+    mark.project(weights)
+    assert verify(weights, key).matches == 100

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedseal.fingerprints.residuals import Unmarked
 from fedseal.formats.lazy_weights import require_finite
-from fedseal.formats.lora import LoraPair
+from fedseal.models.lora import LoraPair
 from fedseal.models.weights import Weights
 
 _RELATED = 0.1

@@ -11,18 +11,17 @@ from torch import Tensor
 
 from fedseal.errors import FedsealError
 from fedseal.fingerprints.marking import PRECISIONS, Marking, model_hash
+from fedseal.models.lora import is_frozen_by_peft, is_peft_factor, is_trained_by_peft
 
 FEWEST_VALUES = 100
 """An untouched copy scores about 0.8 times the root of its values, and naming needs up to 6."""
 _SMALL_TENSOR = 2000
 _SMALL_MODEL, _SHALLOW = 250_000, 6
 _AMPLE_VALUES = 10_000
-_LORA_FACTOR = re.compile(r"(^|\.)lora_(embedding_)?[AB](\.|$)")
 _LAYER_WEIGHT = re.compile(r"(^|[._/])(weight|kernel)s?([._:]|$)|_proj$")
 # Noise in a language model's vocabulary goes straight into its logits, and costs the most.
 _VOCABULARY = re.compile(r"(^|\.)(lm_head|wte|embed_tokens|shared)\.weight$")
 _BLOCK = re.compile(r"(^.*?\.\d+)\.")
-_FROZEN_BY_LORA = re.compile(r"(^|\.)(base_layer|original_module)\.")
 
 
 def plan_marking(
@@ -42,7 +41,7 @@ def plan_marking(
             first_with[hashes[name]] = name
     # A share of nothing is nothing, and LoRA's B starts at zero, as some whole models do.
     has_values = any(deviations.values())
-    relative = frozenset(n for n in deviations if has_values and not _LORA_FACTOR.search(n))
+    relative = frozenset(n for n in deviations if has_values and not is_peft_factor(n))
     _require_enough_values({name: weights[name] for name in deviations}, relative)
     if strength is None:
         strength = default_strength({name: weights[name] for name in deviations}, ties)
@@ -67,10 +66,10 @@ def default_strength(marked: Mapping[str, Tensor], ties: Iterable[str] = ()) -> 
     if blocks and any(map(_VOCABULARY.search, [*marked, *ties])) and not has_encoder:
         # Text shows only a strong offset. Each block adds alike to the model's divergence.
         return round(0.1 / math.sqrt(len(blocks)), 3)
-    layers = sum(not _LORA_FACTOR.search(name) for name in marked)
+    layers = sum(not is_peft_factor(name) for name in marked)
     by_size = min(1, _SMALL_MODEL / _count(marked, marked))
     by_depth = min(1, _SHALLOW / max(layers, 1))
-    kernels = [name for name, t in marked.items() if t.ndim > 3 and not _LORA_FACTOR.search(name)]
+    kernels = [name for name, t in marked.items() if t.ndim > 3 and not is_peft_factor(name)]
     if 2 * len(kernels) > len(marked):
         # Filters work by cancelling, and BatchNorm amplifies what noise leaves uncancelled.
         return round(max(0.1 * math.sqrt(by_size * by_depth), 0.003), 4)
@@ -94,8 +93,8 @@ def _learned_tensors(weights: Mapping[str, Tensor], frozen: tuple[str, ...]) -> 
         and weights[name].numel() > 1
         and not is_frozen(name, frozen)
     ]
-    if any(map(_LORA_FACTOR.search, names)) and any(map(_FROZEN_BY_LORA.search, weights)):
-        names = [name for name in names if _LORA_FACTOR.search(name) or "modules_to_save" in name]
+    if any(map(is_peft_factor, names)) and any(map(is_frozen_by_peft, weights)):
+        names = [name for name in names if is_trained_by_peft(name)]
     if any(_is_matrix(name, tensor) for name, tensor in weights.items()):
         names = [name for name in names if _is_matrix(name, weights[name])]
     else:  # some frameworks send one flat vector
@@ -107,7 +106,7 @@ def _learned_tensors(weights: Mapping[str, Tensor], frozen: tuple[str, ...]) -> 
             "a fingerprint. Issue a model before it is quantised."
         )
     enough = min(_count(weights, names) / 10, _AMPLE_VALUES)
-    named = {name for name in names if _LAYER_WEIGHT.search(name) or _LORA_FACTOR.search(name)}
+    named = {name for name in names if _LAYER_WEIGHT.search(name) or is_peft_factor(name)}
     if _count(weights, named) >= enough:
         # A moving average may be kept as a list, which only its shapes give away.
         shapes = {weights[name].shape for name in named}
@@ -136,7 +135,7 @@ def _is_matrix(name: str, tensor: Tensor) -> bool:
     """A single row counts only if it is a layer's, since constants often have that shape."""
     if sum(size > 1 for size in tensor.shape) >= 2:
         return True
-    is_layer = name.rpartition(".")[2] == "weight" or bool(_LORA_FACTOR.search(name))
+    is_layer = name.rpartition(".")[2] == "weight" or is_peft_factor(name)
     return tensor.ndim == 2 and is_layer
 
 

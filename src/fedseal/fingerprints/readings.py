@@ -13,11 +13,12 @@ from fedseal.errors import CannotCheck
 from fedseal.fingerprints.factors import factors_of
 from fedseal.fingerprints.residuals import Residual, Sample, Unmarked, residuals_of
 from fedseal.formats.lazy_weights import Entries, LazyWeights
-from fedseal.formats.lora import adapted_names, lora_pairs
+from fedseal.formats.lora import adapted_names
 from fedseal.formats.matching import OtherArchitecture, shapes_of
 from fedseal.formats.parts import parts_in
 from fedseal.formats.weight_set import WeightSet
 from fedseal.models.layout import Shapes
+from fedseal.models.lora import lora_pairs
 from fedseal.suspects.alignment import Alignment, undisguised
 from fedseal.suspects.alignment.naming import RENAMED
 from fedseal.suspects.alignment.rounds import aligned_to_nearest

@@ -5,6 +5,7 @@ from pathlib import Path
 from fedseal.errors import CannotCheck
 from fedseal.formats.stored_model import StoredModel, read_settings
 from fedseal.formats.weight_files import read_file
+from fedseal.models.lora import is_in_adapted_layer
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pt2", ".npz", ".onnx")
@@ -71,7 +72,7 @@ def read_with_settings(files: list[Path]) -> StoredModel:
             model.entries |= shard.entries
             model.about |= shard.about
             model.files += shard.files
-    is_adapter = files[-1].stem == "adapter_model" or any(".lora_" in n for n in model.entries)
+    is_adapter = files[-1].stem == "adapter_model" or any(map(is_in_adapted_layer, model.entries))
     for name, settings in ((CONFIG, model.config), (ADAPTER_CONFIG, model.adapter_config)):
         if (path := files[0].with_name(name)).exists() and (name == CONFIG or is_adapter):
             settings |= read_settings(path)

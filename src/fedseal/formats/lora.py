@@ -1,9 +1,7 @@
-"""LoRA adapters, and their update to each layer."""
+"""The update that LoRA made to each layer, from an adapter or from a merged model."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor
@@ -13,38 +11,19 @@ from fedseal.formats.lazy_weights import LazyTensor, LazyWeights
 from fedseal.formats.matching import Copy, find_copies
 from fedseal.formats.names import plain_name
 from fedseal.models.layout import Shapes
-
-_FACTOR_A = re.compile(r"(.+)\.lora_(A|down|embedding_A)((?:\.[^.]+)?(?:\.weight)?)")
-_FACTOR_B = {"A": "B", "down": "up", "embedding_A": "embedding_B"}
-PEFT_PREFIX = "base_model.model."
-
-
-@dataclass(frozen=True)
-class LoraPair:
-    """The names of an adapted layer and of its two factors. The layer's update is B @ A."""
-
-    layer: str
-    a: str
-    b: str
-
-    def update_shape(self, shapes: Shapes) -> tuple[int, int]:
-        return shapes[self.b][0], math.prod(shapes[self.a][1:])
-
-
-def lora_pairs(names: Iterable[str]) -> list[LoraPair]:
-    known = dict.fromkeys(names)
-    pairs = [
-        LoraPair(found[1], found[0], f"{found[1]}.lora_{_FACTOR_B[found[2]]}{found[3]}")
-        for found in map(_FACTOR_A.fullmatch, known)
-        if found and not found[0].endswith(".bias")
-    ]
-    return [pair for pair in pairs if pair.b in known]
+from fedseal.models.lora import (
+    ALL_SPELLINGS,
+    PEFT_PREFIX,
+    LoraPair,
+    is_in_adapted_layer,
+    lora_pairs,
+)
 
 
 def adapted_names(names: Iterable[str], only_pairs: bool = False) -> Shapes:
     """The name of each layer's weight, whether it is there or has a pair. Each counts alike."""
     names = list(names)
-    weights = [] if only_pairs else [name for name in names if ".lora_" not in name]
+    weights = [] if only_pairs else [name for name in names if not is_in_adapted_layer(name)]
     return dict.fromkeys([*(f"{pair.layer}.weight" for pair in lora_pairs(names)), *weights], (1,))
 
 
@@ -62,7 +41,7 @@ def models_with(weights: LazyWeights, names: Iterable[str]) -> list[Copy]:
 
 def adapter_updates(weights: LazyWeights, reference: Shapes) -> list[LazyWeights]:
     """For each adapter in the weights, of any rank, B @ A under the reference's name for A."""
-    pairs = lora_pairs(reference)
+    pairs = lora_pairs(reference, ALL_SPELLINGS)
     updates = [
         {
             pair.a: LazyTensor(pair.update_shape(reference), partial(_product, copy, pair))
@@ -77,7 +56,7 @@ def adapter_updates(weights: LazyWeights, reference: Shapes) -> list[LazyWeights
 
 def adapted_layers(weights: LazyWeights, reference: Shapes) -> list[LazyWeights]:
     """For each model in the weights, the matrices that the reference adapts, shaped as B @ A."""
-    pairs = lora_pairs(reference)
+    pairs = lora_pairs(reference, ALL_SPELLINGS)
     layers = []
     for copy in models_with(weights, map(_weight_of, pairs)):
         entries = {}
@@ -122,7 +101,7 @@ def is_transposed(
         return None
     if update[0] != update[1]:
         return matrix != update
-    if "lora_embedding_A" in pair.a:
+    if pair.is_embedding:
         return True
     # A square Conv1D is told from a Linear by the model's c_fc, which always widens.
     widening = (s for n, s in model.items() if n.endswith(("c_fc.weight", "c.fc.weight")))

@@ -12,16 +12,9 @@ from torch import Tensor
 from fedseal.errors import CannotCheck
 from fedseal.formats.decoding import effective_name, with_parts
 from fedseal.formats.lazy_weights import Entries, LazyWeights
-from fedseal.formats.names import (
-    adapter_of,
-    adapters_in,
-    flat_name,
-    is_kohya,
-    modern_name,
-    plain_name,
-    suffixes,
-)
+from fedseal.formats.names import flat_name, modern_name, plain_name, suffixes
 from fedseal.models.layout import Shapes
+from fedseal.models.lora import adapter_of, adapters_in, is_kohya
 
 Reference = Mapping[str, Tensor] | Mapping[str, Sequence[int]]
 MAX_COPIES = 256

@@ -1,6 +1,5 @@
 """The whole model that an adapter makes of its base, as PEFT's `merge_and_unload` would."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -17,26 +16,26 @@ from fedseal.formats.adapter_settings import (
     token_rows,
 )
 from fedseal.formats.lazy_weights import Entries, LazyTensor, LazyWeights
-from fedseal.formats.lora import (
-    PEFT_PREFIX,
-    LoraPair,
-    is_transposed,
-    lora_pairs,
-    models_with,
-)
+from fedseal.formats.lora import is_transposed, models_with
 from fedseal.formats.matching import OFTEN_TIED
-from fedseal.formats.names import adapters_in, component_of, is_kohya, plain_name
-
-_OF_AN_ADAPTER = re.compile(r"(^|\.)(lora_|trainable_tokens_)")
-_TOKENS = ".trainable_tokens_delta"
-_MERGED_PARTS = re.compile(
-    r"\.(lora_[ABE](\.weight)?|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector"
-    r"|trainable_tokens_(delta|original))$"
+from fedseal.formats.names import plain_name
+from fedseal.models.lora import (
+    KOHYA,
+    PEFT_PREFIX,
+    TRAINED_TOKENS,
+    LoraPair,
+    adapters_in,
+    factor_of,
+    is_adapter_tensor,
+    is_kohya,
+    is_mergeable,
+    lora_pairs,
+    split_component,
 )
 
 
 def is_adapter(names: Iterable[str], settings: Settings) -> bool:
-    return "peft_type" in settings or any(_OF_AN_ADAPTER.search(plain_name(n)) for n in names)
+    return "peft_type" in settings or any(is_adapter_tensor(plain_name(n)) for n in names)
 
 
 def merged_models(
@@ -49,17 +48,18 @@ def merged_models(
     require_understood(settings)
     if len(adapters_in(adapter)) > 1:
         refuse("another adapter in the same weights")
-    if not settings and any(".lora_down." in stored for stored in adapter):
+    if not settings and any(factor_of(stored, [KOHYA]) for stored in adapter):
         settings = {"lora_alpha": "rank"}  # what kohya assumes of a layer without an alpha
     own = {plain_name(n).removeprefix(PEFT_PREFIX): e for n, e in adapter.entries.items()}
     paired = {factor for pair in lora_pairs(own) for factor in (pair.a, pair.b)}
-    for tensor in filter(_OF_AN_ADAPTER.search, own):
-        is_lone = re.search(r"lora_(embedding_)?[AB](\.weight)?$", tensor) and tensor not in paired
-        if is_lone or not (_MERGED_PARTS.search(tensor) or tensor.endswith(".alpha")):
+    for tensor in filter(is_adapter_tensor, own):
+        factor = factor_of(tensor)
+        lacks_its_partner = factor and factor.is_matrix and tensor not in paired
+        if lacks_its_partner or not is_mergeable(tensor):
             refuse(f"the tensor {tensor[:200]}")
     components: dict[str, Entries] = defaultdict(dict)
     for tensor, entry in own.items():
-        components[component_of(tensor) if bases else ""][tensor] = entry
+        components[split_component(tensor)[0] if bases else ""][tensor] = entry
     models = []
     for part in components.values():
         merged, causes = [], []
@@ -94,12 +94,14 @@ class _Merge:
         if any(map(is_kohya, adapter)):
             adapter = _under_names_of(base, adapter)
         self._own, self._settings, self._pairs = LazyWeights(adapter), settings, lora_pairs(adapter)
-        self._tokens = [name.removesuffix(_TOKENS) for name in adapter if name.endswith(_TOKENS)]
+        self._tokens = [
+            name.removesuffix(TRAINED_TOKENS) for name in adapter if name.endswith(TRAINED_TOKENS)
+        ]
         layers = [pair.layer for pair in self._pairs] + self._tokens
         sought = [f"{layer}.{end}" for layer in layers for end in ("weight", "in_proj_weight")]
         models = models_with(base, sought)
         self._entries = dict((models[0].everything if models else base).entries)
-        self._entries |= {n: e for n, e in adapter.items() if not _OF_AN_ADAPTER.search(n)}
+        self._entries |= {n: e for n, e in adapter.items() if not is_adapter_tensor(n)}
         # A base saves its tied vocabulary once, and the adapter may use another of its names.
         saved = [e for n, e in self._entries.items() if OFTEN_TIED.search(n) and e.shape[1:]]
         for name in filter(OFTEN_TIED.search, sought if len(saved) == 1 else ()):
@@ -113,8 +115,8 @@ class _Merge:
             self._replace_rows(layer)
         layers = {pair.layer for pair in self._pairs}
         scales = {f"{layer}.{end}" for layer in layers for end in ("alpha", "ranknum")}
-        kept = (name for name in self._entries if not _OF_AN_ADAPTER.search(name))
-        return LazyWeights({name: self._entries[name] for name in kept if name not in scales})
+        remaining = (name for name in self._entries if not is_adapter_tensor(name))
+        return LazyWeights({name: self._entries[name] for name in remaining if name not in scales})
 
     def _add_product(self, pair: LoraPair) -> None:
         own, layer = self._own, pair.layer
@@ -147,7 +149,7 @@ class _Merge:
                 raise _DoesNotFit(f"{layer}.weight")
             self._change(
                 f"{layer}.weight",
-                lambda frozen: frozen.index_copy(0, index, own[layer + _TOKENS].float()),
+                lambda frozen: frozen.index_copy(0, index, own[layer + TRAINED_TOKENS].float()),
             )
 
     def _change(self, name: str, change: Callable[[Tensor], Tensor]) -> None:

@@ -14,11 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedseal.errors import CannotCheck, first_line
+from fedseal.errors import CannotCheck, first_line, needs_extra
 from fedseal.formats.lazy_weights import Entries, LazyTensor
 from fedseal.formats.quantised import scaled
 from fedseal.formats.stored_model import StoredModel
-from fedseal.suspects.answers import needs_extra
 
 MAX_BYTES = 2 << 30  # protobuf's own limit; larger models keep their weights in other files
 _INTEGER_TYPES = {2, 3, 4, 5, 6, 7, 9, 12, 13, 21, 22}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from fedseal.models.lora import adapted_layer_of
 from fedseal.models.weights import Shapes, aliases_of
 
 
@@ -41,7 +42,7 @@ def default_head(model: nn.Module, trained: Shapes) -> list[str]:
     else:  # there is no backbone, or it is frozen and the layers after it must hold the body too
         head = []
     # The two factors of a LoRA layer stay together.
-    return list(dict.fromkeys(head)) or [last_layer(trained).partition(".lora_")[0]]
+    return list(dict.fromkeys(head)) or [adapted_layer_of(last_layer(trained))]
 
 
 def _outermost(name: str, inside: Sequence[str]) -> str:

@@ -1,6 +1,5 @@
 """Asking a foreign model in batches, and collecting whatever it answers as arrays."""
 
-import importlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -17,15 +16,6 @@ BATCH = 32
 CHANGED_FORM = "The suspect's answers changed their form from one batch to the next."
 Inputs = Tensor | tuple[Tensor, ...] | Mapping[str, Tensor]
 Outputs = dict[str, np.ndarray]
-
-
-def needs_extra(module: str, extra: str = "suspects") -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise CannotCheck(
-            f"This needs {module}: install fedseal with its [{extra}] extra."
-        ) from None
 
 
 def each_input(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedseal.errors import CannotCheck, first_line
+from fedseal.errors import CannotCheck, first_line, needs_extra
 from fedseal.formats.folders import CONFIG
 from fedseal.formats.matching import find_copies
 from fedseal.formats.stored_model import read_settings
@@ -16,7 +16,6 @@ from fedseal.models.copying import copy_model
 from fedseal.models.layout import Shapes
 from fedseal.models.weights import tensors_of
 from fedseal.randomness import seeded
-from fedseal.suspects.answers import needs_extra
 
 Model = str | Path | nn.Module
 _NO_REMOTE_CODE = {"trust_remote_code": False, "local_files_only": True}

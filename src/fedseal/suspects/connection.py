@@ -12,8 +12,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote
 
-from fedseal.errors import CannotCheck
-from fedseal.suspects.answers import needs_extra
+from fedseal.errors import CannotCheck, needs_extra
 from fedseal.suspects.credentials import is_loopback, require_private_route
 
 TOKEN_VARIABLE = "FEDSEAL_TOKEN"

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fedseal.errors import CannotCheck, first_line
-from fedseal.suspects.answers import Inputs, Queryable, needs_extra
+from fedseal.errors import CannotCheck, first_line, needs_extra
+from fedseal.suspects.answers import Inputs, Queryable
 from fedseal.suspects.signature import (
     DeclaredInput,
     declared_shape,

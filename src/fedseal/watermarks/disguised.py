@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fedseal.errors import CannotCheck
 from fedseal.formats.lazy_weights import LazyWeights
-from fedseal.formats.lora import lora_pairs
 from fedseal.formats.matching import find_copies
 from fedseal.formats.weight_set import WeightSet
+from fedseal.models.lora import lora_pairs
 from fedseal.models.weights import Weights
 from fedseal.suspects.alignment import undisguised
 from fedseal.suspects.opening import open_suspect

@@ -1,7 +1,6 @@
 """A LoRA adapter's update BA, which survives when its factors are rotated, renamed or merged."""
 
 import math
-import re
 from collections.abc import Mapping
 
 import torch
@@ -9,11 +8,11 @@ from pydantic import Field
 from torch import Tensor
 
 from fedseal.models.layout import Shapes
+from fedseal.models.lora import PEFT, TORCHTUNE, lora_pairs
 from fedseal.records import Record
 
 UPDATE = ".lora_update"
 """Added to a layer's name, this names its update: a matrix of outputs by inputs."""
-_FACTOR_B = re.compile(r"(?P<layer>.+)\.lora_(?P<letter>[Bb])(?P<rest>\..+)?")
 _RIDGE = 1e-3
 
 
@@ -66,13 +65,10 @@ def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
 def adapters_in(layers: Shapes) -> dict[str, tuple[str, tuple[int, int], Factors]]:
     """For each tensor B that has its A among the layers: the update's name, shape and factors."""
     found = {}
-    for name, shape in layers.items():
-        if parts := _FACTOR_B.fullmatch(name):
-            letter = "A" if parts["letter"] == "B" else "a"
-            partner = f"{parts['layer']}.lora_{letter}{parts['rest'] or ''}"
-            outputs, rank = _as_matrix(shape)
-            inner, inputs = _as_matrix(layers.get(partner, ()))
-            if partner in layers and inner == rank:
-                factors = Factors(a=partner, b=name, rank=rank)
-                found[name] = parts["layer"] + UPDATE, (outputs, inputs), factors
+    for pair in lora_pairs(layers, (PEFT, TORCHTUNE)):
+        outputs, rank = _as_matrix(layers[pair.b])
+        inner, inputs = _as_matrix(layers[pair.a])
+        if inner == rank:
+            factors = Factors(a=pair.a, b=pair.b, rank=rank)
+            found[pair.b] = pair.layer + UPDATE, (outputs, inputs), factors
     return found

@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from fedseal import expansion
 from fedseal.errors import FedsealError
 from fedseal.models.layout import Shapes
+from fedseal.models.lora import is_in_adapted_layer
 from fedseal.records import Bytes32, Record, Shape
 from fedseal.settings import MAX_BITS, MAX_CLIENTS
 from fedseal.watermarks import lora
@@ -81,7 +82,7 @@ def _sites(layers: Shapes, in_updates: bool) -> list[_Site]:
     adapters = lora.adapters_in(layers) if in_updates else {}
     replaced = {factors.a for _, _, factors in adapters.values()}
     if adapters:  # a mark in any other part of an adapter would be lost in merging
-        replaced |= {name for name in layers if ".lora_" in name and name not in adapters}
+        replaced |= {name for name in layers if is_in_adapted_layer(name) and name not in adapters}
     return [
         _Site(*adapters.get(name, (name, shape)))
         for name, shape in layers.items()

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from fedseal.errors import CannotCheck
 from fedseal.fingerprints.queries.surrogate import Surrogate, names_in
-from fedseal.formats.lora import lora_pairs
 from fedseal.formats.names import plain_name
 from fedseal.formats.stored_model import read_settings
+from fedseal.models.lora import lora_pairs
 from fedseal.models.weights import load_weights
 from fedseal.suspects.building import Model, build_model, load_tokenizer
 from fedseal.suspects.opening import Source, open_suspect
@@ -108,7 +108,7 @@ def _add_lora(module: Any, weights: Mapping[str, Tensor]) -> None:
     for pair in lora_pairs(weights):
         a, b, wanted = weights[pair.a], weights[pair.b], f".{plain_name(pair.layer)}"
         found = [m for name, m in layers.items() if wanted.endswith(name) or name.endswith(wanted)]
-        if len(found) != 1 or a.ndim != 2 or "lora_embedding" in pair.a:
+        if len(found) != 1 or a.ndim != 2 or pair.is_embedding:
             raise CannotCheck(
                 f"The model given has no linear layer {pair.layer} for the adapter. Give the model "
                 "that it was trained on, or from Python the PeftModel."
