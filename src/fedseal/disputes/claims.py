@@ -4,19 +4,19 @@ A claim is JSON. One that needs a model is a safetensors file, with that JSON in
 """
 
 import json
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationError
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from safetensors import SafetensorError
 
 from fedseal.disputes.grounds import SHA256, Models
 from fedseal.disputes.key_grounds import KeyGrounds
 from fedseal.disputes.leak_grounds import LeakGrounds
-from fedseal.errors import FedsealError, first_line
+from fedseal.errors import CannotCheck, FedsealError, first_line
 from fedseal.fingerprints.marking import model_hash, tensor_hashes
+from fedseal.formats.files.safetensors_file import open_tensors
+from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.records import Blob, Bytes32, Record, canonical
 from fedseal.registry.commitments import is_signed
 from fedseal.registry.entries import printable
@@ -75,41 +75,21 @@ class Claim(Record):
         return write_atomically(path, tensors_to_bytes(tensors, self.plain()), secret=True)
 
 
-class _AttachedModel(Mapping[str, Tensor]):
-    """One of the models in a claim's file, read one tensor at a time."""
-
-    def __init__(self, file: Any, digest: str) -> None:
-        stored, prefix = file.keys(), f"{digest}/"
-        self._file = file
-        self._names = {
-            name.removeprefix(prefix): name for name in stored if name.startswith(prefix)
-        }
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._file.get_tensor(self._names[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
 def load_claim(path: Path) -> tuple[Claim, Models]:
     """The claim and its models, once every signature and hash in it has been checked."""
-    text, file = _read(path)
+    text, tensors = _read(path)
     claim = _parse(text, path)
     if not claim.is_intact():
         raise FedsealError(f"The claim {path} was altered: its signature does not match.")
     if claim.registry:
         claim.registry.require_intact(f"The registry in the claim {path}")
     wanted = claim.grounds.attached()
-    models = {digest: _AttachedModel(file, digest) for digest in wanted} if file else {}
+    models = {digest: tensors.under(f"{digest}/") for digest in wanted}
     try:
         found = {model_hash(tensor_hashes(model)) for model in models.values() if model}
-    except (SafetensorError, RuntimeError, TypeError) as error:
+    except (SafetensorError, RuntimeError, TypeError, CannotCheck) as error:
         raise _not_a_claim(path, first_line(error)) from None
-    if found != wanted or (file and sum(map(len, models.values())) != len(file.keys())):
+    if found != wanted or sum(map(len, models.values())) != len(tensors):
         raise FedsealError(f"The claim {path} was altered: a model in it does not match its hash.")
     return claim, models
 
@@ -122,18 +102,18 @@ def is_claim(path: Path) -> bool:
     return True
 
 
-def _read(path: Path) -> tuple[bytes, Any]:
-    """The JSON, and the opened file if it has tensors."""
+def _read(path: Path) -> tuple[bytes, LazyWeights]:
+    """The JSON, and the tensors if the file has any."""
     header = int.from_bytes(_start(path), "little")
     if not 0 < header <= MAX_TEXT_BYTES:  # no eight bytes of JSON text make so small a number
-        return read_bytes(path, "claim", MAX_TEXT_BYTES), None
+        return read_bytes(path, "claim", MAX_TEXT_BYTES), LazyWeights({})
     if path.stat().st_size > MAX_FILE_BYTES:
         raise FedsealError(f"{path} is past a claim's limit of {MAX_FILE_BYTES >> 30} GB.")
     try:
-        file = safe_open(path, "pt")
+        tensors, metadata = open_tensors(path)
     except (SafetensorError, OSError, RuntimeError) as error:
         raise _not_a_claim(path, first_line(error)) from None
-    return (file.metadata() or {}).get("fedseal", "{}").encode(), file
+    return metadata.get("fedseal", "{}").encode(), tensors
 
 
 def _start(path: Path) -> bytes:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedseal.errors import FedsealError
 from fedseal.fingerprints.correlation import Correlation
-from fedseal.fingerprints.folder import KeeperFolder, StoredWeights
+from fedseal.fingerprints.folder import KeeperFolder
 from fedseal.fingerprints.marking import Marking
 
 MOST_OF_AN_OFFSET = 0.75
@@ -67,12 +67,12 @@ def require_no_offset(keeper: KeeperFolder, weights: Mapping[str, Tensor], sha25
         restored |= model.restored
         if not (secrets := keeper.secrets_of(model.recipients.keys() - restored)):
             continue
-        unmarked = StoredWeights(model.path)
+        unmarked = model.unchecked_weights()
         carried = carried_offsets(weights, unmarked, model.marking, secrets)
         name, *others = sorted(carried, key=lambda name: -carried[name].z)
         if carried[name].share < MOST_OF_AN_OFFSET or carried[name].z < _SURE:
             continue
-        latest = carried_offsets(StoredWeights(recent[-1].path), unmarked, model.marking, secrets)
+        latest = carried_offsets(recent[-1].unchecked_weights(), unmarked, model.marking, secrets)
         if latest[name].z < _SHOWS and all(carried[other].z < _SHOWS for other in others):
             raise FedsealError(
                 f"These weights still carry the fingerprint of '{name}', from round "

@@ -1,47 +1,23 @@
 """A keeper's folder as it is read: the secret, who was sent what, and the unmarked models."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from fedseal.errors import FedsealError, first_line
 from fedseal.fingerprints.marking import Marking, model_hash, tensor_hashes
 from fedseal.fingerprints.offsets import commitment, recipient_secret
 from fedseal.fingerprints.record import Entry, RecordFile
+from fedseal.formats.files.safetensors_file import open_tensors
 from fedseal.registry.keys import public_key
 from fedseal.storage import as_path, read_json, require_known_version
 
 SECRET_FILE, RECORD_FILE = "secret.json", "record.jsonl"
 RECORD_VERSION = 2
-
-
-class StoredWeights(Mapping[str, Tensor]):
-    """An unmarked model on disk, read one tensor at a time."""
-
-    def __init__(self, path: Path) -> None:
-        try:
-            self._file = safe_open(path, "pt")
-        except (OSError, SafetensorError) as error:
-            raise FedsealError(
-                f"The unmarked model {path} is missing or damaged ({first_line(error)}). "
-                "Restore it from a copy."
-            ) from None
-        self._names = dict.fromkeys(self._file.keys())
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._file.get_tensor(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 @dataclass
@@ -59,9 +35,19 @@ class IssuedModel:
     has_current_settings: bool = True
     """Whether the keeper's strength is still the one with which it was marked."""
 
+    def unchecked_weights(self) -> Mapping[str, Tensor]:
+        """The unmarked weights, read one tensor at a time."""
+        try:
+            return open_tensors(self.path)[0]
+        except (OSError, SafetensorError) as error:
+            raise FedsealError(
+                f"The unmarked model {self.path} is missing or damaged ({first_line(error)}). "
+                "Restore it from a copy."
+            ) from None
+
     def weights(self) -> Mapping[str, Tensor]:
         """The unmarked weights, checked against their hash."""
-        weights = StoredWeights(self.path)
+        weights = self.unchecked_weights()
         if model_hash(tensor_hashes(weights)) != self.marking.sha256:
             raise FedsealError(
                 f"The unmarked model {self.path} is damaged: it does not match its hash. "

@@ -1,4 +1,4 @@
-"""Every set of weights in a folder or a zip or tar archive, whatever its files are called."""
+"""Every set of weights in a file, a folder or a zip or tar archive, whatever their names."""
 
 import os
 import shutil
@@ -15,18 +15,17 @@ from typing import IO
 from torch import Tensor
 
 from fedseal.errors import CannotCheck, first_line
-from fedseal.formats.archives import is_one_model, require_modest_expansion
+from fedseal.formats.files.archives import require_modest_expansion
+from fedseal.formats.files.file_format import Header
+from fedseal.formats.files.table import known_format_of, read_file, weight_suffixes
 from fedseal.formats.folders import (
     INDEX,
     NOT_WEIGHTS,
-    WEIGHT_SUFFIXES,
     main_files,
     read_with_settings,
     shards_of,
 )
-from fedseal.formats.onnx_weights import read_onnx
 from fedseal.formats.stored_model import StoredModel
-from fedseal.formats.weight_files import format_of
 
 MAX_FILES = 256
 _MAX_NESTING = 3
@@ -34,14 +33,24 @@ _MAX_MEMBERS = 100_000
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\x00")  # gzip, bzip2 and xz
 # Such a file is likely to hold weights, so that it leaves a doubt if it cannot be read.
 _LIKELY_WEIGHTS = (
-    *WEIGHT_SUFFIXES,
     INDEX,
     *(".h5", ".hdf5", ".keras", ".msgpack", ".ot", ".gguf", ".tflite", ".pb", ".mlmodel"),
     *(".distcp", ".pkl", ".data-00000-of-00001", ".7z", ".rar", ".zip", ".tar", ".gz", ".zst"),
 )
 
 
-def read_folder(folder: Path, nesting: int = 0) -> StoredModel:
+def read_model(path: Path, has_base: bool = False) -> StoredModel:
+    """Reads whatever lies at a path. With a base, a lone adapter's file needs its settings."""
+    if path.is_dir():
+        return _read_folder(path)
+    if _is_packed_folder(path):
+        return _read_packed_folder(path)
+    if path.name.endswith(INDEX) or (has_base and path.stem == "adapter_model"):
+        return _read([path], nesting=0)
+    return read_file(path)
+
+
+def _read_folder(folder: Path, nesting: int = 0) -> StoredModel:
     """The model that transformers would load, if there is one, with all the others beside it."""
     try:
         main = main_files(folder)
@@ -88,11 +97,9 @@ def _files_in(folder: Path, doubts: list[str]) -> Iterator[Path]:
 
 
 def _may_hold_weights(file: Path) -> bool:
-    if file.name.lower().endswith(_LIKELY_WEIGHTS):
+    if file.name.lower().endswith((*weight_suffixes(), *_LIKELY_WEIGHTS)):
         return True
-    with suppress(CannotCheck):
-        return bool(format_of(file))
-    return is_packed_folder(file)
+    return known_format_of(file) is not None or _is_archive(file)
 
 
 def _has_weights(model: StoredModel) -> bool:
@@ -100,34 +107,39 @@ def _has_weights(model: StoredModel) -> bool:
 
 
 def _read(files: list[Path], nesting: int) -> StoredModel:
-    if files[0].suffix.lower() == ".onnx":
-        return read_onnx(files[0])
-    if shards_of(files[0]) == files and is_packed_folder(files[0]):
-        return read_packed_folder(files[0], nesting + 1)
+    file_format = known_format_of(files[0])
+    if file_format and file_format.holds_its_settings:
+        return read_file(files[0])
+    if shards_of(files[0]) == files and _is_packed_folder(files[0]):
+        return _read_packed_folder(files[0], nesting + 1)
     return read_with_settings(files)
 
 
-def is_packed_folder(path: Path) -> bool:
-    """Whether this is an archive of files. PyTorch and NumPy use zip for one model too."""
-    with suppress(CannotCheck, zipfile.BadZipFile, OSError):
-        if format_of(path) != "zip":
-            return False
-        with zipfile.ZipFile(path) as archive:
-            return not is_one_model(archive.namelist())
-    with suppress(OSError), path.open("rb") as file:
-        start = file.read(262)
-        return start.startswith(_COMPRESSED) or start[257:] == b"ustar"
+def _is_archive(path: Path) -> bool:
+    with suppress(CannotCheck):
+        header = Header(path)
+        is_tar = header.start.startswith(_COMPRESSED) or header.start[257:262] == b"ustar"
+        return header.is_zip or is_tar
     return False
 
 
-def read_packed_folder(path: Path, nesting: int = 0) -> StoredModel:
+def _is_packed_folder(path: Path) -> bool:
+    """Whether this is an archive of files. PyTorch and NumPy use zip for one model too."""
+    with suppress(CannotCheck):  # a damaged zip archive is refused when it is read as a model
+        if _is_archive(path) and not known_format_of(path):
+            header = Header(path)
+            return not header.is_zip or bool(header.members)
+    return False
+
+
+def _read_packed_folder(path: Path, nesting: int = 0) -> StoredModel:
     """It is unpacked into a temporary folder, which lasts as long as any of its tensors."""
     if nesting > _MAX_NESTING:
         raise CannotCheck(f"{path} lies inside too many archives. Unpack it.")
     unpacked = TemporaryDirectory(prefix="fedseal-")
     try:
         _unpack(path, Path(unpacked.name))
-        found = read_folder(Path(unpacked.name), nesting)
+        found = _read_folder(Path(unpacked.name), nesting)
     except Exception as error:  # a damaged archive fails in many ways
         unpacked.cleanup()
         if isinstance(error, CannotCheck):
@@ -164,9 +176,7 @@ def _unpack(path: Path, folder: Path) -> None:
 
 
 def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
-    with path.open("rb") as file:
-        is_zip = file.read(4) == b"PK\x03\x04"
-    if is_zip:
+    if Header(path).is_zip:
         with zipfile.ZipFile(path) as zipped:
             for info in (info for info in zipped.infolist() if not info.is_dir()):
                 yield info.filename, info.file_size, zipped.open(info)

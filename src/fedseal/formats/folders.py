@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from fedseal.errors import CannotCheck
+from fedseal.formats.files.table import read_file, weight_suffixes
 from fedseal.formats.stored_model import StoredModel, read_settings
-from fedseal.formats.weight_files import read_file
 from fedseal.models.lora import is_in_adapted_layer
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pt2", ".npz", ".onnx")
 INDEX = ".index.json"
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _WHOLE_MODELS = (
@@ -30,7 +29,7 @@ def main_files(folder: Path) -> list[Path]:
         found = [
             file
             for file in sorted(folder.glob(pattern))
-            if file.name.lower().endswith((*WEIGHT_SUFFIXES, INDEX))
+            if file.name.lower().endswith((*weight_suffixes(), INDEX))
             and not file.name.startswith(NOT_WEIGHTS)
         ]
         if len(found) > 1:

@@ -48,18 +48,25 @@ def require_finite(name: str, tensor: Tensor) -> None:
 class LazyWeights(Mapping[str, Tensor]):
     """A mapping of names to tensors that reads a tensor each time it is asked for."""
 
-    def __init__(self, entries: Mapping[str, LazyTensor]) -> None:
-        self.entries = dict(entries)
+    def __init__(self, entries: Mapping[str, LazyTensor], must_be_finite: bool = True) -> None:
+        """With `must_be_finite`, reading a weight or a bias that holds NaN is an error."""
+        self.entries, self._must_be_finite = dict(entries), must_be_finite
 
     @staticmethod
     def of(weights: Mapping[str, Tensor]) -> "LazyWeights":
         if isinstance(weights, LazyWeights):
-            return weights
+            return LazyWeights(weights.entries)
         return LazyWeights({name: in_memory(tensor) for name, tensor in weights.items()})
 
     @cached_property
     def shapes(self) -> Shapes:
         return {name: entry.shape for name, entry in self.entries.items()}
+
+    def under(self, prefix: str) -> "LazyWeights":
+        """Returns the tensors whose names begin with the prefix, without it."""
+        names = [name for name in self.entries if name.startswith(prefix)]
+        entries = {name.removeprefix(prefix): self.entries[name] for name in names}
+        return LazyWeights(entries, self._must_be_finite)
 
     def __getitem__(self, name: str) -> Tensor:
         entry = self.entries[name]
@@ -67,7 +74,7 @@ class LazyWeights(Mapping[str, Tensor]):
             tensor = entry.read()
         except (RuntimeError, ValueError, TypeError, IndexError, OSError) as error:
             raise CannotCheck(f"The tensor {name} is damaged ({first_line(error)}).") from None
-        if name.endswith(_MUST_BE_FINITE):
+        if self._must_be_finite and name.endswith(_MUST_BE_FINITE):
             require_finite(name, tensor)
         return tensor
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedseal.errors import CannotCheck
+from fedseal.errors import CannotCheck, first_line
 from fedseal.formats.lazy_weights import Entries
 from fedseal.storage import read_bytes
 
@@ -32,6 +32,14 @@ class StoredModel:
     """The file that holds one of those."""
 
 
+def cannot_read(path: Path, error: OSError) -> CannotCheck:
+    return CannotCheck(f"Cannot read the model {path}: {error.strerror}.")
+
+
+def damaged(path: Path, error: Exception) -> CannotCheck:
+    return CannotCheck(f"{path} is truncated or damaged ({first_line(error)}).")
+
+
 def read_settings(path: Path) -> dict[str, Any]:
     try:
         settings = json.loads(read_bytes(path, "settings file", MAX_SETTINGS_BYTES))
@@ -50,7 +58,7 @@ def hash_of_files(files: Sequence[Path]) -> str:
             with path.open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").hexdigest())
         except OSError as error:
-            raise CannotCheck(f"Cannot read the model {path}: {error.strerror}.") from None
+            raise cannot_read(path, error) from None
     if len(digests) == 1:
         return digests[0]
     return hashlib.sha256("".join(f"{digest}\n" for digest in digests).encode()).hexdigest()

@@ -9,12 +9,12 @@ from typing import Any
 from torch import nn
 
 from fedseal.errors import CannotCheck
-from fedseal.formats.collecting import is_packed_folder, read_folder, read_packed_folder
-from fedseal.formats.folders import INDEX, read_with_settings
+from fedseal.formats.collecting import read_model
+from fedseal.formats.files.checkpoint import from_checkpoint
+from fedseal.formats.files.onnx_graph import ONNX
+from fedseal.formats.files.table import known_format_of
 from fedseal.formats.lazy_weights import LazyWeights
-from fedseal.formats.onnx_weights import read_onnx
 from fedseal.formats.stored_model import StoredModel
-from fedseal.formats.weight_files import from_checkpoint, read_file
 from fedseal.suspects.connection import Connection
 from fedseal.suspects.endpoint import Endpoint
 from fedseal.suspects.functions import Function, imported
@@ -52,19 +52,9 @@ def open_suspect(source: Source, timeout: float = 30, base: Source | None = None
 
 
 def _open_path(name: str, base: Suspect | None) -> Suspect:
-    path = Path(name)
-    if path.is_dir():
-        stored = read_folder(path)
-    elif path.suffix.lower() == ".onnx":
-        stored = read_onnx(path)
-    elif is_packed_folder(path):
-        stored = read_packed_folder(path)
-    elif path.name.endswith(INDEX) or (base and path.stem == "adapter_model"):
-        stored = read_with_settings([path])
-    else:
-        stored = read_file(path)
+    stored = read_model(Path(name), has_base=base is not None)
     has_main = stored.entries or not stored.others
-    can_run = has_main and stored.files[0].suffix.lower() == ".onnx"
+    can_run = has_main and known_format_of(stored.files[0]) is ONNX
     return Suspect(name, stored, OnnxModel(stored.files[0]) if can_run else None, base)
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fedseal.errors import CannotCheck
+from fedseal.formats.files.checkpoint import from_checkpoint
 from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.formats.matching import Copy, OtherArchitecture, Reference
 from fedseal.formats.merging import is_adapter
 from fedseal.formats.stored_model import StoredModel, hash_of_files
-from fedseal.formats.weight_files import from_checkpoint
 from fedseal.formats.weight_set import WeightSet
 from fedseal.models.build import BUILT_IN
 from fedseal.models.weights import load_weights

@@ -107,7 +107,7 @@ def test_a_recipients_folder_that_is_anothers_is_refused(vendor, tmp_path):
 
 
 def test_what_cannot_be_written_leaves_no_file(vendor, tmp_path):
-    quantised = Path(__file__).parents[2] / "suspects/quantised/quanto-int8.safetensors"
+    quantised = Path(__file__).parents[2] / "formats/quantised/quanto-int8.safetensors"
     source = fill(tmp_path / "north", {"model.onnx": "x", **SECOND})
     for model, out, cause in (
         (source / "model.onnx", vendor.out, "cannot write"),

@@ -4,6 +4,7 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from fedseal.formats.files.table import weight_suffixes
 from fedseal.formats.stored_model import read_settings
 
 _SUPPORT_FILES = (
@@ -60,8 +61,7 @@ _SUPPORT_FILES = (
 )
 _NOTICE = re.compile(r"(readme|licen[cs]e|notice|copying|use_policy)(\.md|\.txt|\.rst)?")
 _SUPPORT_FOLDER = re.compile(r"\w*(tokenizer|processor|feature_extractor|chat_templates)(_\d+)?")
-_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pth.tar")
-_FOREIGN_SUFFIXES = (".onnx", ".h5", ".keras", ".msgpack", ".gguf", ".npz", ".pt2", ".distcp")
+_UNREAD_SUFFIXES = (".h5", ".keras", ".msgpack", ".gguf", ".distcp")
 _INDEX = re.compile(r".+\.(safetensors|bin)(\.\w+)?\.index(\.\w+)?\.json")
 _LIBRARY_WEIGHTS = re.compile(
     r"(model|pytorch_model|adapter_model|diffusion_pytorch_model|pytorch_lora_weights)"
@@ -90,12 +90,15 @@ def is_index(name: str) -> bool:
 
 
 def may_be_weights(name: str) -> bool:
-    return name.lower().endswith(_WEIGHTS_SUFFIXES) or is_index(name)
+    suffixes = (*weight_suffixes(only_writable=True), ".pth.tar")
+    return name.lower().endswith(suffixes) or is_index(name)
 
 
 def is_foreign_weights(name: str) -> bool:
     """Whether a file holds weights in a form that fedseal cannot write."""
-    return name.lower().endswith(_FOREIGN_SUFFIXES)
+    return name.lower().endswith((*weight_suffixes(), *_UNREAD_SUFFIXES)) and not may_be_weights(
+        name
+    )
 
 
 def could_be_loaded(name: str) -> bool:

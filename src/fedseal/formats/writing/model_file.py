@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from fedseal.errors import FedsealError, first_line
-from fedseal.formats.archives import read_archive
-from fedseal.formats.checkpoints import load_checkpoint, tensors_in
+from fedseal.errors import FedsealError
+from fedseal.formats.files.checkpoint import tensors_in
+from fedseal.formats.files.file_format import Metadata, Writer
+from fedseal.formats.files.table import format_of
 from fedseal.formats.folders import listed_shards
 from fedseal.formats.names import without_wrappers
-from fedseal.formats.weight_files import format_of
 from fedseal.formats.writing.allowed import is_index
 from fedseal.formats.writing.checkpoint_parts import arrays_in, is_array, sort_checkpoint
 from fedseal.formats.writing.private import is_credential
@@ -51,8 +50,7 @@ class ModelFile:
         self.path, self.name = path, path.relative_to(home).as_posix()
         self.shards = listed_shards(path) if is_index(path.name) else [path]
         self.left_out: dict[str, str] = {}
-        self._contents: dict[Path, Any] = {}
-        self._metadata: dict[Path, dict[str, str]] = {}
+        self._loaded: dict[Path, tuple[Writer, Any, Metadata]] = {}
         self._parts: dict[str, Part] = {}
         for shard in self.shards:
             self._read(shard)
@@ -66,32 +64,28 @@ class ModelFile:
             for part in self.parts
             for name, tensor in changed.get(part, {}).items()
         }
-        for shard, content in self._contents.items():
-            if shard in self._metadata:
-                tensors = {
+        for shard, (writer, content, metadata) in self._loaded.items():
+            if writer.is_flat:
+                content = {
                     name: _written(tensor, replacements.get(_identity(tensor), tensor))
                     for name, tensor in content.items()
                 }
-                metadata = self._metadata[shard] or None
-                safetensors.torch.save_file(tensors, folder / shard.name, metadata)
             else:
-                with (folder / shard.name).open("wb") as file:
-                    torch.save(_with_replacements(content, replacements), file)
+                content = _with_replacements(content, replacements)
+            writer.save(content, metadata, folder / shard.name)
 
     def _read(self, shard: Path) -> None:
-        kind = "onnx" if shard.suffix.lower() == ".onnx" else format_of(shard)
-        if kind == "safetensors":
-            content = self._read_safetensors(shard)
-        elif kind == "pickle" or (kind == "zip" and _is_checkpoint(shard)):
-            content = load_checkpoint(shard, keep_records=True)
-        else:
+        writer = format_of(shard).writer
+        if writer is None:
             raise FedsealError(
                 f"fedseal cannot write a model in the form of {shard}. Give a state_dict() of "
                 "floats as a safetensors or PyTorch file, or a Hugging Face folder, and convert "
                 "the copy."
             )
+        content, metadata = writer.load(shard)
+        metadata = self._public_part(metadata, shard)
         found = sort_checkpoint(content)
-        self._contents[shard] = found.content
+        self._loaded[shard] = writer, found.content, metadata
         self.left_out |= found.left_out
         in_state_dicts = set()
         for place, state_dict in found.state_dicts.items():
@@ -105,19 +99,12 @@ class ModelFile:
         if found.state_dicts and "" not in found.state_dicts:
             self._parts[""].is_record = not any(name.endswith("weight") for name in others)
 
-    def _read_safetensors(self, shard: Path) -> Weights:
-        try:
-            with safetensors.safe_open(shard, "pt") as opened:
-                metadata = opened.metadata() or {}
-            tensors = safetensors.torch.load_file(shard)
-        except safetensors.SafetensorError as error:
-            raise FedsealError(f"{shard} is truncated or damaged ({first_line(error)}).") from None
+    def _public_part(self, metadata: Metadata, shard: Path) -> Metadata:
         if "outline" in json.loads(metadata.get("fedseal", "{}")):
             raise FedsealError(f"{shard} is a server's or a client's private state, not a model.")
         credentials = [name for name, value in metadata.items() if is_credential(name, value)]
         self.left_out |= dict.fromkeys(credentials, "a credential")
-        self._metadata[shard] = {n: v for n, v in metadata.items() if n not in credentials}
-        return tensors
+        return {name: value for name, value in metadata.items() if name not in credentials}
 
     def _add(self, place: str, arrays: Mapping[str, Any]) -> None:
         part = self._parts.setdefault(place, Part(self.name, place))
@@ -125,15 +112,6 @@ class ModelFile:
             if (tensor := _as_tensor(array)) is not None:
                 plain = without_wrappers(name)
                 part.tensors[name if plain in part.tensors else plain] = tensor
-
-
-def _is_checkpoint(archive: Path) -> bool:
-    try:
-        return read_archive(archive) is None
-    except FedsealError:
-        raise
-    except Exception as error:  # a damaged archive fails in many ways
-        raise FedsealError(f"{archive} is truncated or damaged ({first_line(error)}).") from None
 
 
 def _under_names_of_reading(content: Any, arrays: dict[str, Any]) -> dict[str, Any]:

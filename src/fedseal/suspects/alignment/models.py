@@ -24,7 +24,7 @@ class Model:
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         if not isinstance(weights, LazyWeights):
             weights = LazyWeights({name: _entry(weights, name) for name in weights})
-        self.weights = weights
+        self.weights = LazyWeights.of(weights)
         self.shapes = {n: e.shape for n, e in self.weights.entries.items() if not e.integer}
         self.grids = {name: grid for name, s in self.shapes.items() if (grid := grid_shape(s))}
         self.vectors = [

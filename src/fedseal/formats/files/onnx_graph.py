@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck, first_line, needs_extra
+from fedseal.formats.files.file_format import FileFormat, Header
 from fedseal.formats.lazy_weights import Entries, LazyTensor
 from fedseal.formats.quantised import scaled
-from fedseal.formats.stored_model import StoredModel
+from fedseal.formats.stored_model import StoredModel, cannot_read
 
 MAX_BYTES = 2 << 30  # protobuf's own limit; larger models keep their weights in other files
 _INTEGER_TYPES = {2, 3, 4, 5, 6, 7, 9, 12, 13, 21, 22}
@@ -28,7 +29,12 @@ _CONVOLUTIONS = ("Conv", "ConvInteger", "ConvTranspose")
 _PASSING_ON = ("Cast", "Identity", "DequantizeLinear")
 
 
-def read_onnx(path: Path) -> StoredModel:
+def _recognises(header: Header) -> bool:
+    """Protobuf has no magic number."""
+    return header.path.suffix.lower() == ".onnx"
+
+
+def _read_model(path: Path) -> StoredModel:
     onnx = needs_extra("onnx")
     try:
         with path.open("rb") as file:
@@ -38,7 +44,7 @@ def read_onnx(path: Path) -> StoredModel:
     except CannotCheck:
         raise
     except OSError as error:
-        raise CannotCheck(f"Cannot read the model {path}: {error.strerror}.") from None
+        raise cannot_read(path, error) from None
     except Exception as error:  # protobuf's errors share no base class
         raise CannotCheck(f"{path} is truncated or not ONNX ({first_line(error)}).") from None
     locations = {_external(tensor).get("location", "") for tensor in _tensors_in(model)} - {""}
@@ -194,3 +200,6 @@ def _module_path(scopes: list[str]) -> str:
     """The older exporter writes layer1.0.conv as /layer1/layer1.0/conv."""
     nested = [not following.startswith(f"{scope}.") for scope, following in pairwise(scopes)]
     return ".".join(scope for scope, keep in zip(scopes, [*nested, True]) if keep)
+
+
+ONNX = FileFormat(".onnx", (".onnx",), _recognises, _read_model, holds_its_settings=True)

@@ -13,8 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedseal.errors import CannotCheck, first_line
+from fedseal.errors import CannotCheck
+from fedseal.formats.files.file_format import FileFormat, Header, Metadata, Writer
+from fedseal.formats.lazy_weights import in_memory
+from fedseal.formats.stored_model import StoredModel, damaged
 
+_PICKLED_MAGIC_NUMBER = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # opens files from before torch 1.6
 _USUAL_HOMES = ("state_dict", "model_state_dict", "model", "net", "network", "module", "weights")
 _MAX_DEPTH = 32
 _PACKED = "._packed_params._packed_params"  # torch's quantised Linear
@@ -51,7 +55,7 @@ class Ignored:
         self.state = state
 
 
-def load_checkpoint(path: Path, *, keep_records: bool = False) -> Any:
+def _load(path: Path, *, keep_records: bool = False) -> Any:
     """`keep_records` is for the user's own file: NumPy's classes are unsafe with a stranger's."""
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
@@ -67,7 +71,7 @@ def load_checkpoint(path: Path, *, keep_records: bool = False) -> Any:
             "as safetensors."
         ) from None
     except Exception as error:  # a damaged archive fails in many ways
-        raise CannotCheck(f"{path} is truncated or damaged ({first_line(error)}).") from None
+        raise damaged(path, error) from None
 
 
 def _real_records() -> list[Any]:
@@ -76,6 +80,11 @@ def _real_records() -> list[Any]:
         with suppress(ImportError, AttributeError):  # each version has only some of the names
             found.append((pkgutil.resolve_name(name), name))
     return found
+
+
+def from_checkpoint(checkpoint: Any, *files: Path) -> StoredModel:
+    entries = {name: in_memory(tensor) for name, tensor in tensors_in(checkpoint).items()}
+    return StoredModel(entries, list(files))
 
 
 def tensors_in(checkpoint: Any) -> dict[str, Tensor]:
@@ -117,3 +126,29 @@ def _walk(node: Any, prefix: str, depth: int, seen: set[int]) -> Iterator[tuple[
             tensor = value if isinstance(value, Tensor) else torch.tensor(value.copy())
             if not (tensor.is_meta or tensor.is_complex()):
                 yield f"{prefix}{name}", tensor
+
+
+def _recognises(header: Header) -> bool:
+    return header.has_member("data.pkl") or _PICKLED_MAGIC_NUMBER in header.start[:32]
+
+
+def _read(path: Path) -> StoredModel:
+    return from_checkpoint(_load(path), path)
+
+
+def _load_own(path: Path) -> tuple[Any, Metadata]:
+    return _load(path, keep_records=True), {}
+
+
+def _save(content: Any, _: Metadata, path: Path) -> None:
+    with path.open("wb") as file:
+        torch.save(content, file)
+
+
+CHECKPOINT = FileFormat(
+    "PyTorch",
+    (".bin", ".pt", ".pth", ".ckpt"),
+    _recognises,
+    _read,
+    Writer(_load_own, _save, is_flat=False),
+)
