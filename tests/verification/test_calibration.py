@@ -35,7 +35,7 @@ def strangers(own, field, count):
 
 def assert_calibrated(findings, trials, chance):
     """`findings` has a row for each key. Rows are independent, and a row's entries need not be."""
-    p_values = np.array([[found["p_value"] for found in row] for row in findings])
+    p_values = np.array([[found.p_value for found in row] for row in findings])
     assert p_values.min() > THRESHOLD
     attainable = binom.sf(np.arange(trials), trials, chance)
     for level in (0.5, 0.1, 0.01, 0.001):
@@ -64,12 +64,16 @@ def test_ten_thousand_pairs_of_a_key_and_weights_that_lack_it(robwe, tmp_path):
     examinations += [Examination(open_suspect(w), open_suspect(reference), None) for w in to_align]
 
     own = load_key(key(robwe))
-    findings = [[e.decisive(k) for e in examinations] for k in strangers(own, "mark", 400)]
+    findings = [
+        [e.count(k.decisive_proof()) for e in examinations] for k in strangers(own, "mark", 400)
+    ]
     assert sum(map(len, findings)) > 10_000
-    assert any(found["aligned"] for row in findings for found in row)
+    assert any(found.aligned for row in findings for found in row)
     assert_calibrated(findings, 100, 0.5)
     # The reference carries this key, and aligning to it must not pass the mark on.
-    assert min(examination.decisive(own)["p_value"] for examination in examinations) > 1e-3
+    assert (
+        min(examination.count(own.decisive_proof()).p_value for examination in examinations) > 1e-3
+    )
 
 
 @pytest.mark.slow
@@ -79,7 +83,7 @@ def test_challenges_put_to_models_that_lack_them(sanitizer):
     models += [MLP((1, 28, 28), 10, 32), lambda images: [3] * len(images)]
     examinations = [Examination(open_suspect(model), None, None) for model in models]
     keys = strangers(load_key(key(sanitizer)), "challenge", 400)
-    assert_calibrated([[e.decisive(k) for e in examinations] for k in keys], 64, 0.1)
+    assert_calibrated([[e.count(k.decisive_proof()) for e in examinations] for k in keys], 64, 0.1)
 
 
 def test_a_constant_model_passes_the_published_rule_and_not_the_challenge(sanitizer):

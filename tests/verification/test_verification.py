@@ -1,5 +1,7 @@
 """What `verify` counts, and what it says of the result."""
 
+import json
+
 import pytest
 from support import ROOT, cli
 
@@ -28,6 +30,19 @@ def test_version_1_files_give_the_first_releases_numbers(scheme, owner, counts, 
     assert (verdict.matches, verdict.trials, verdict.tries) == counts
     assert verdict.p_value == pytest.approx(p_value, rel=1e-9, abs=0)
     assert verdict.committed and verdict.conclusive == (p_value < 1e-24)
+
+
+def test_the_json_keeps_every_released_key():
+    run = V1 / "robwe"
+    verdict = fedseal.verify(run / "models/global.safetensors", run / "keys/server.key")
+    assert " ".join(json.loads(json.dumps(verdict.to_dict()))) == (
+        "verified conclusive doubt p_value evidence unit matches trials match_rate tries scheme "
+        "client suspect suspect_sha256 key_digest research_key committed registry_digest "
+        "institution aligned unfitted_p_value reference_sha256 base_sha256 base_p_value "
+        "shown_by_base slice_match_rate slice_p_value contributors wdr wdr_bare wdr_decoy remarks "
+        "notes "
+        "threshold conclusive_threshold"
+    )
 
 
 def test_the_report_repeats_no_digest_that_nobody_gave(tmp_path):

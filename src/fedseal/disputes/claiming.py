@@ -19,7 +19,7 @@ from fedseal.fingerprints.marking import model_hash, tensor_hashes
 from fedseal.registry.keys import Key, public_key
 from fedseal.registry.registry import Registry
 from fedseal.suspects.opening import Source
-from fedseal.verification.verifying import examine
+from fedseal.verification.deciding import examine
 
 
 @dataclass(frozen=True)

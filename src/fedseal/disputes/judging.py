@@ -14,10 +14,10 @@ from fedseal.disputes.subject import Subject
 from fedseal.errors import CannotCheck, FedsealError, as_cannot_check, first_line
 from fedseal.fingerprints.queries.opening import QueryOptions
 from fedseal.formats.stored_model import hash_of_files
+from fedseal.registry.registration import position_of
 from fedseal.registry.registry import Registry
 from fedseal.registry.timestamps import Dates, load_certificates
 from fedseal.suspects.opening import Source
-from fedseal.verification.dating import position_of
 
 
 def judge(

@@ -9,10 +9,10 @@ from fedseal.errors import FedsealError
 from fedseal.records import Bytes32
 from fedseal.registry.keys import Key, public_key
 from fedseal.registry.membership import Standing
+from fedseal.registry.registration import registration_in
 from fedseal.registry.registry import Registry
-from fedseal.verification.dating import Registration
-from fedseal.verification.verifying import examine
-from fedseal.watermarks.proofs import Evidence
+from fedseal.verification.deciding import examine
+from fedseal.watermarks.evidence import Evidence
 
 MAX_WORK = 1 << 31
 _SIGNING_SECRET = (
@@ -77,8 +77,11 @@ class KeyGrounds(Grounds):
 
     def reveals(self) -> list[str]:
         revealed = [proof.reveals for proof in self.evidence.proofs()]
-        revealed += ["the claimant's own copy of the model"] * bool(self.reference)
-        return revealed + [_SIGNING_SECRET] * bool(self.secret)
+        if self.reference:
+            revealed.append("the claimant's own copy of the model")
+        if self.secret:
+            revealed.append(_SIGNING_SECRET)
+        return revealed
 
     def attached(self) -> set[str]:
         return {self.reference} if self.reference else set()
@@ -89,16 +92,17 @@ class KeyGrounds(Grounds):
     def test(self, case: Case) -> Outcome:
         reference = case.models[self.reference] if self.reference else None
         examination = case.subject.examination(reference, case.architecture)
-        verdict, standing = examine(examination, self.evidence), None
+        standing, registration = None, None
         if case.registry:
             standing = self._standing(case.registry, case.claimant)
-            verdict = Registration(case.registry, standing, case.published).applied_to(verdict)
+            registration = registration_in(case.registry, standing, case.published)
+        verdict = examine(examination, self.evidence, registration)
         return Outcome(
             verified=verdict.verified,
             conclusive=verdict.conclusive,
             p_value=verdict.p_value,
             headline=verdict.headline,
-            details=(verdict.count, *verdict.remarks),
+            details=(str(verdict.count), *verdict.remarks),
             notes=verdict.notes,
             position=standing.position if standing and verdict.committed else None,
         )
@@ -108,10 +112,4 @@ class KeyGrounds(Grounds):
         if self.secret:
             whole = Key.model_validate(self.evidence.plain() | {"secret": self.secret})
             return registry.standing_of(whole) if public_key(self.secret) == claimant else None
-        digest = self.evidence.evidence_digest()
-        for standing in registry.members.history.get(self.evidence.client, ()):
-            held = standing.commitment
-            is_this = (held.public_key, held.evidence_digest) == (claimant, digest)
-            if is_this and registry.federation == self.evidence.federation:
-                return standing if held.holds_in(registry.federation) else None
-        return None
+        return registry.standing_of_evidence(self.evidence, claimant)

@@ -17,7 +17,7 @@ from fedseal.records import Bytes32, Record
 from fedseal.registry.registry import Registry
 from fedseal.statistics import CONCLUSIVE, THRESHOLD, corrected, doubt, explained_by_base
 from fedseal.suspects.suspect import Suspect
-from fedseal.verification.verifying import cautions
+from fedseal.verification.deciding import cautions
 
 MAX_RECIPIENTS = 100
 _FRAMING = (

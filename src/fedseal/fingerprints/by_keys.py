@@ -43,11 +43,9 @@ def trace_keys(
             continue
         try:
             if key.client is not None and (not registry or registry.commitment_to(key)):
-                found = examination.decisive(key)
-                p_value = 1.0 if found.get("shown_by_base") else found["p_value"]
-                sure = not key.research and not doubt(
-                    p_value * len(files), found["unfitted_p_value"]
-                )
+                found = examination.count(key.decisive_proof())
+                p_value = 1.0 if found.shown_by_base else found.p_value
+                sure = not key.research and not doubt(p_value * len(files), found.unfitted_p_value)
                 chances[key.digest()] = key.client, p_value, sure
                 schemes.add(key.scheme)
             elif key.client is not None:

@@ -11,7 +11,7 @@ from fedseal import expansion
 from fedseal.errors import FedsealError
 from fedseal.records import Bytes32, canonical
 from fedseal.storage import as_path, read_json, write_document
-from fedseal.watermarks.proofs import Evidence
+from fedseal.watermarks.evidence import Evidence
 
 MAX_KEY_BYTES = 16 << 20
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from fedseal.errors import FedsealError
 from fedseal.registry.commitments import Commitment
 from fedseal.registry.entries import Entry, Fingerprinted, Institution, Joined, Left, Replaced
-from fedseal.verification.verdict import party_name
+from fedseal.wording import party_name
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from fedseal.registry.entries import Entry, Institution, Stamp, StartingModel
 from fedseal.registry.keys import Key
 from fedseal.registry.membership import Membership, Standing
 from fedseal.settings import MAX_CLIENTS
+from fedseal.watermarks.evidence import Evidence
 
 MAX_STAMPS = 1000
 
@@ -88,6 +89,17 @@ class RegistryRecord(Record):
         return next(
             (standing for standing in held if standing.commitment.is_same_key(wanted)), None
         )
+
+    def standing_of_evidence(self, evidence: Evidence, signer: bytes) -> Standing | None:
+        """Of a key that is known without its secret, and by its owner's public key."""
+        if evidence.federation != self.federation:
+            return None
+        wanted = (signer, evidence.evidence_digest())
+        for standing in self.members.history.get(evidence.client, ()):
+            held = standing.commitment
+            if (held.public_key, held.evidence_digest) == wanted:
+                return standing if held.holds_in(self.federation) else None
+        return None
 
     def commitment_to(self, key: Key) -> Commitment | None:
         standing = self.standing_of(key)

@@ -1,17 +1,14 @@
 """Putting a key's questions to a model, of which only the answers are seen."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from fedseal.models.weights import predict
 from fedseal.statistics import Tally
-from fedseal.watermarks.challenge import Challenge
+from fedseal.watermarks.challenge import Challenge, StoredTrigger
 from fedseal.watermarks.triggers import Trigger
-
-if TYPE_CHECKING:
-    from fedseal.watermarks.proofs import Evidence
 
 Ask = Callable[[Tensor], Tensor]
 """From NCHW images in [0, 1] to a class number for each."""
@@ -31,15 +28,30 @@ def detection_rate(ask: Ask, challenge: Challenge, trigger: Trigger | None, targ
     return int((answers == target).sum()) / len(answers)
 
 
-def ask_environment(ask: Ask, key: "Evidence") -> dict[str, float]:
-    """The paper's WDR, and its controls: the bare environment, and another client's trigger."""
-    if not (key.challenge and key.trigger):
-        return {}
-    shape = key.challenge.shape
-    triggers = {"wdr": key.trigger.trigger(shape), "wdr_bare": None}
-    if key.decoy:
-        triggers["wdr_decoy"] = key.decoy.trigger(shape)
-    return {
-        name: detection_rate(ask, key.challenge, trigger, key.trigger.target)
-        for name, trigger in triggers.items()
-    }
+@dataclass(frozen=True)
+class DetectionRates:
+    """The Sanitizer paper's watermark detection rate. It is one trial, so it decides nothing.
+
+    Attributes:
+        wdr: How often the keyed environment with the client's trigger gets the trigger's class.
+        wdr_bare: The same without a trigger, as a control.
+        wdr_decoy: The same with another client's trigger, if the key holds one.
+    """
+
+    wdr: float
+    wdr_bare: float
+    wdr_decoy: float | None
+
+    def __str__(self) -> str:
+        decoy = "" if self.wdr_decoy is None else f", another's trigger {self.wdr_decoy:.0%}"
+        return f"WDR {self.wdr:.0%}. Controls: bare environment {self.wdr_bare:.0%}{decoy}."
+
+
+def ask_environment(
+    ask: Ask, challenge: Challenge, trigger: StoredTrigger, decoy: StoredTrigger | None
+) -> DetectionRates:
+    def rate(stamp: StoredTrigger | None) -> float:
+        stamped = stamp.trigger(challenge.shape) if stamp else None
+        return detection_rate(ask, challenge, stamped, trigger.target)
+
+    return DetectionRates(rate(trigger), rate(None), rate(decoy) if decoy else None)

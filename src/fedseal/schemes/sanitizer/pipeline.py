@@ -19,9 +19,9 @@ from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.statistics import THRESHOLD
-from fedseal.verification.verdict import as_ranges
 from fedseal.watermarks.challenge import StoredTrigger
 from fedseal.watermarks.queries import answering, ask_challenge
+from fedseal.wording import as_ranges
 
 log = logging.getLogger("fedseal")
 _LONGER = 3

@@ -92,7 +92,9 @@ def query_marks(
     false_claims = targets_right = 0
     for row, key in zip(rows, pipeline.keys):
         assert key.challenge
-        row |= ask_environment(ask, key)
+        if key.challenge and key.trigger:
+            rates = ask_environment(ask, key.challenge, key.trigger, key.decoy)
+            row |= {name: rate for name, rate in vars(rates).items() if rate is not None}
         finding = pipeline.findings.get(row["id"])
         row["trigger_found"] = bool(finding and finding.is_reported)
         row["recovered_target"] = key.trigger.target if key.trigger else None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fedseal.verification.verdict import as_ranges
+from fedseal.wording import as_ranges
 
 Summary = dict[str, Any]
 ATTACK_COLUMNS = ("Attack", "Strength", "Accuracy", "Match", "p", "Mark")

@@ -1,0 +1,13 @@
+"""How parties and lists of clients are named in messages."""
+
+
+def party_name(client: int | None) -> str:
+    return "the server" if client is None else f"client {client}"
+
+
+def as_ranges(numbers: tuple[int, ...] | list[int]) -> str:
+    """Sorted numbers as "0-3, 7"."""
+    present = set(numbers)
+    starts = [number for number in numbers if number - 1 not in present]
+    ends = [number for number in numbers if number + 1 not in present]
+    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends))
