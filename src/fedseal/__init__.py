@@ -19,7 +19,11 @@ if TYPE_CHECKING:
     from fedseal.loops.sanitizer import Sanitizer as Sanitizer
     from fedseal.simulation.experiment.attacking import attack as attack
     from fedseal.simulation.experiment.directory import export as export
+    from fedseal.simulation.experiment.reporting import report as report
     from fedseal.simulation.experiment.runner import run as run
+    from fedseal.simulation.reproduce.reproducing import Reproduction as Reproduction
+    from fedseal.simulation.reproduce.reproducing import paper_tables as paper_tables
+    from fedseal.simulation.reproduce.reproducing import reproduce as reproduce
     from fedseal.verification.verdict import Verdict as Verdict
     from fedseal.verification.verifying import verify as verify
 
@@ -28,6 +32,7 @@ _HOMES = {
     "CannotCheck": "errors",
     "FedsealError": "errors",
     "Fingerprinter": "fingerprints.issuing",
+    "Reproduction": "simulation.reproduce.reproducing",
     "RobWEClient": "loops.client",
     "RobWEServer": "loops.robwe_server",
     "Sanitizer": "loops.sanitizer",
@@ -36,6 +41,9 @@ _HOMES = {
     "check_model": "loops.checks",
     "export": "simulation.experiment.directory",
     "issue": "fingerprints.releases",
+    "paper_tables": "simulation.reproduce.reproducing",
+    "report": "simulation.experiment.reporting",
+    "reproduce": "simulation.reproduce.reproducing",
     "run": "simulation.experiment.runner",
     "sample_data": "data.sample_data",
     "trace": "fingerprints.tracing",

@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from fedseal.cli.console import Overrides, err, out, print_table, progress
+import fedseal
+from fedseal.cli.console import Overrides, out, print_table, progress
 from fedseal.errors import FedsealError
 
 
@@ -20,19 +21,22 @@ def reproduce(
 ) -> None:
     """Run a table or figure of either paper, beside its published values."""
     from fedseal.simulation.experiment.loading import parse_overrides
-    from fedseal.simulation.reproduce.study import Study
-    from fedseal.simulation.reproduce.tables import TABLES
-    from fedseal.simulation.reproduce.writing import write_results
 
     if table is None:
-        print_table(([name, t.title] for name, t in TABLES.items()), ("Table", "Shows"))
+        print_table(fedseal.paper_tables().items(), ("Table", "Shows"))
         return
-    study = Study(table, scale, seeds, parse_overrides(overrides or []), folder)
-    waiting = study.waiting(only or [])
-    err.print(f"{len(waiting)} runs to do, in roughly {study.minutes_for(waiting):.0f} minutes.")
     with progress() as show:
-        failures = [] if plan else study.run(waiting, show)
-    markdown = write_results(study)
+        result = fedseal.reproduce(
+            table,
+            scale=scale,
+            only=only or [],
+            seeds=seeds,
+            overrides=parse_overrides(overrides or []),
+            out=folder,
+            plan=plan,
+            progress=show,
+        )
+    markdown = result.markdown
     out.print(f"{markdown.read_text(encoding='utf-8')}\nWrote {markdown.with_suffix('.*')}")
-    if failures:
-        raise FedsealError("\n".join(["Some cells could not run.", *dict.fromkeys(failures)]))
+    if result.failures:
+        raise FedsealError("\n".join(["Some cells could not run.", *result.failures]))

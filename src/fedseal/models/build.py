@@ -56,7 +56,8 @@ class Blueprint(Settings):
 
     def _construct(self, pretrained: bool) -> Any:
         if self.name in BUILT_IN:
-            return BUILT_IN[self.name](self.shape, self.classes, *filter(None, [self.width]))
+            width = {"width": self.width} if self.width else {}
+            return BUILT_IN[self.name](self.shape, self.classes, **width)
         if not self.name.startswith("timm:"):
             return import_named(self.name)()
         if importlib.util.find_spec("timm") is None:

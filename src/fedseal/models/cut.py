@@ -28,7 +28,10 @@ def find_cut(model: nn.Module, layout: Layout, example: Inputs, whole: bool = Fa
     if not (layout.head and layout.body):
         return None
     expected, count = call(model.eval(), example), len(next(tensors_in(example)))
-    for attempt in (_at_last_module, _through_graph)[: 2 if isinstance(example, Tensor) else 1]:
+    attempts = [_at_last_module]
+    if isinstance(example, Tensor):
+        attempts.append(_through_graph)
+    for attempt in attempts:
         try:
             cut = attempt(model, layout)
             features = cut.front(example)

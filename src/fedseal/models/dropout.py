@@ -25,5 +25,5 @@ def _drop(layer: nn.Dropout, random: torch.Generator, x: Tensor) -> Tensor:
     # Four units share a 64-bit draw, which is five times as fast as a draw for each.
     words = x.new_empty(-(-x.numel() // 4), dtype=torch.int64)
     draws = words.random_(-(2**63), None, generator=random).view(torch.int16)[: x.numel()]
-    kept = (draws >= int(layer.p * 2**16) - 2**15).view(x.movedim(channel, -1).shape)
-    return x * kept.to(x.dtype).div_(1 - layer.p).movedim(-1, channel)
+    survives = (draws >= int(layer.p * 2**16) - 2**15).view(x.movedim(channel, -1).shape)
+    return x * survives.to(x.dtype).div_(1 - layer.p).movedim(-1, channel)

@@ -3,6 +3,7 @@ import csv
 import pytest
 from support import cli
 
+import fedseal
 from fedseal.simulation.reproduce.study import Study
 from fedseal.simulation.reproduce.tables import SCALES, TABLES
 
@@ -54,3 +55,25 @@ def test_cells_are_selected_repeated_shared_and_skipped(tmp_path):
 
 def test_without_a_name_the_tables_are_listed():
     assert all(name in cli("reproduce").output for name in ("robwe-1", "sanitizer-fig10"))
+
+
+def test_python_plans_a_table_with_nested_settings_and_one_label(tmp_path):
+    assert "robwe-2" in fedseal.paper_tables()
+    options = {"scale": "smoke", "out": str(tmp_path), "plan": True}
+    whole = fedseal.reproduce("robwe-2", only="default", **options)
+    rounds = {"federation": {"rounds": 1}}
+    one = fedseal.reproduce("robwe-2", only=CELL[1::2], overrides=rounds, **options)
+    assert whole.runs > one.runs == 1 and not one.failures and not (tmp_path / "runs").exists()
+    assert "--set federation.rounds=1" in one.markdown.read_text(encoding="utf-8")
+    with pytest.raises(fedseal.FedsealError, match="at least one seed"):
+        fedseal.reproduce("robwe-2", seeds=0, **options)
+
+
+def test_a_failed_cell_is_returned_to_python_and_fails_the_command(tmp_path):
+    missing = {"data.source": tmp_path / "missing.npz"}
+    options = {"scale": "smoke", "only": CELL[1::2], "seeds": 2, "out": tmp_path}
+    (cause,) = fedseal.reproduce("robwe-2", overrides=missing, **options).failures
+    assert "does not exist" in cause
+    setting = f"data.source={missing['data.source']}"
+    result = cli("reproduce", "robwe-2", *CELL, "--set", setting, "--out", tmp_path)
+    assert result.exit_code == 2 and "not run" in result.output

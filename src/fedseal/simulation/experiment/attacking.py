@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fedseal.data.rows import Collate
 from fedseal.errors import CannotCheck, FedsealError, nearest
+from fedseal.federation.recipe import Measure
 from fedseal.models.layout import find_layout
 from fedseal.models.weights import predict, weights_of
 from fedseal.randomness import seeded
@@ -41,8 +43,8 @@ def attack(
     model: nn.Module | str | None = None,
     datasets: Sequence[Any] | None = None,
     test: Any = None,
-    loss: Any = None,
-    collate_fn: Any = None,
+    loss: Measure | None = None,
+    collate_fn: Collate | None = None,
 ) -> Row:
     """Attack one client's model, store the results as attacks.json, and return them.
 
@@ -52,13 +54,19 @@ def attack(
         only: The names of some attacks. By default all are tried.
         model: A module, or a name such as "net.py:build". It is needed if the run's model is
             neither built in nor timm's, because code that a run directory names is never imported.
-        datasets: As given to `fedseal.run`, like `test`, `loss` and `collate_fn`.
+        datasets: The clients' data sets, if the run was given its own.
+        test: The test set that goes with `datasets`.
+        loss: The loss that the run was given, if any.
+        collate_fn: The function that joins rows of `datasets`, if the run was given one.
 
     Returns:
-        What attacks.json holds.
+        What attacks.json holds. "untouched" and each row of "attacks" give the model's accuracy
+        and whether its mark verifies. "wins" has the cheapest strength of each attack that removes
+        the mark. "forgery" and "false_claims" say whether claims by others succeed.
 
     Raises:
-        FedsealError: The run is unfinished, has no mark, or needs a model or data that is missing.
+        FedsealError: An attack or the client is unknown, or the run is unfinished, has no mark, or
+            needs a model or data that is missing.
     """
     module, name = (None, model) if isinstance(model, str) else (model, None)
     own = UserInputs(module, datasets, test, loss=loss, collate_fn=collate_fn)
@@ -123,12 +131,12 @@ def _require_a_victim(
 ) -> None:
     summary = directory.summary()
     directory.require_client(client)
-    if summary["registry_digest"] is None and not summary.get("fingerprints"):
+    if summary["registry_digest"] is None and not summary["fingerprints"]:
         raise FedsealError(f"The scheme {summary['scheme']} leaves no keyed mark to attack.")
     if not summary["classes"]:
         raise FedsealError("Attacks are weighed by their cost in accuracy, which needs classes.")
     lacks_model = summary["model"]["name"] == "own" and own.model is None and not model_name
-    if lacks_model or (summary.get("own_data") and own.datasets is None):
+    if lacks_model or (summary["own_data"] and own.datasets is None):
         raise FedsealError(
             "This run was given its model or data in Python. Pass the same to fedseal.attack()."
         )
@@ -160,7 +168,7 @@ class _Judge:
             ) from None
         others = [other for other in range(len(setup.shares)) if other != client]
         layout = setup.layout if is_personal else find_layout(model, setup.recipe.example, None)
-        has_fingerprints = directory.summary().get("fingerprints")
+        has_fingerprints = directory.summary()["fingerprints"]
         self._leaks = (
             LeakJudge(directory.fingerprints, [client, *others]) if has_fingerprints else None
         )

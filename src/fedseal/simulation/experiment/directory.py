@@ -14,6 +14,7 @@ from torch import nn
 from fedseal.errors import FedsealError
 from fedseal.federation.checkpoint import CHECKPOINT_FILE, REGISTRY_FILE, read_checkpoint
 from fedseal.federation.frozen import FROZEN_FILE
+from fedseal.migrations.runs import binding_settings_of_file, upgrade_attacks, upgrade_summary
 from fedseal.models.build import BUILT_IN, Blueprint
 from fedseal.models.weights import Weights
 from fedseal.registry.keys import key_name
@@ -28,8 +29,6 @@ from fedseal.storage import (
     write_weights,
 )
 
-# A run of the first release may need these to go on. Later checkpoints record them themselves.
-_FOR_UNCLEAR_DATA = ("data.channels", "data.pixel_max")
 # A built-in model or one of timm's own. Any other name points at a file, a module or a hub.
 _HARMLESS_MODEL = re.compile(r"(timm:)?[\w.-]+")
 
@@ -69,6 +68,7 @@ class RunDirectory:
         return self.path / "triggers" / f"{'recovered' if recovered else 'client'}-{client}.npz"
 
     def owns(self, file: Path) -> bool:
+        """Whether the file is a head, a key, or any path that this object has as an attribute."""
         own = [path.resolve() for path in vars(self).values() if path != self.path]
         is_head = file.name.startswith("head-") and file.with_name("global.safetensors").exists()
         return (
@@ -88,8 +88,7 @@ class RunDirectory:
                 f"{self.path} already holds a run, whose keys could not be made again. "
                 "Add --resume to go on with it, or choose another folder."
             )
-        stored = fixed_settings(self.experiment())
-        before = {name: value for name, value in stored.items() if name not in _FOR_UNCLEAR_DATA}
+        before = binding_settings_of_file(fixed_settings(self.experiment()))
         self.require_settings(before, experiment, f"Resume with {self.experiment_file}")
 
     def require_settings(self, before: Tree, experiment: Experiment, remedy: str) -> None:
@@ -163,7 +162,13 @@ class RunDirectory:
         summary = read_json(self.summary_file, "summary")
         if not {"accuracy", "clients", "model"} <= summary.keys():
             raise FedsealError(f"{self.summary_file} is damaged. Run with --resume to remake it.")
-        return summary
+        return upgrade_summary(summary)
+
+    def attacks(self) -> dict[str, Any] | None:
+        """The results of the last sweep of attacks, if there was one."""
+        if not self.attacks_file.exists():
+            return None
+        return upgrade_attacks(read_json(self.attacks_file, "run's file"))
 
     def require_client(self, client: int) -> None:
         clients = len(self.summary()["clients"])
@@ -203,7 +208,20 @@ def _read_model(path: Path) -> tuple[Weights, dict[str, Any]]:
 
 
 def export(run: str | os.PathLike[str], client: int, out: str | os.PathLike[str]) -> Path:
-    """Write a client's whole personalised model as safetensors, and return the path."""
+    """Write one client's whole personalised model as a safetensors file.
+
+    Args:
+        run: The directory of a finished run.
+        client: The client's number, counted from 0.
+        out: The file to write. It loads into the run's model with `load_state_dict`.
+
+    Returns:
+        The path of that file.
+
+    Raises:
+        FedsealError: The run is unfinished or has no such client, or `out` would replace a key or
+            a file of the run.
+    """
     directory, target = RunDirectory(run), Path(out)
     directory.require_client(client)
     if target.suffix == ".key" or directory.owns(target):

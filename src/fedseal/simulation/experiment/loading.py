@@ -9,6 +9,7 @@ from typing import Any
 import tomli_w
 
 from fedseal.errors import FedsealError, nearest
+from fedseal.migrations.experiments import upgrade_experiment
 from fedseal.schemes.catalogue import SCHEMES
 from fedseal.simulation.data import sources
 from fedseal.simulation.experiment.settings import Experiment, experiment_type
@@ -29,7 +30,7 @@ def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) 
     elif str(source) in PRESETS and not Path(source).is_file():
         given = _preset(str(source))
     elif as_path(source).exists():
-        given = _anchored(_read(Path(source)), Path(source).parent)
+        given = _anchored(upgrade_experiment(_read(Path(source))), Path(source).parent)
     else:
         raise FedsealError(
             f"{source} is neither a file nor a preset. {nearest(str(source), PRESETS)} "

@@ -110,7 +110,8 @@ def _malicious(setup: SimulationSetup) -> list[int]:
     experiment = setup.experiment
     order = torch.randperm(len(setup.shares), generator=generator(experiment.seed, "malicious"))
     fraction = experiment.adversary.fraction
-    return sorted(order[: max(round(fraction * len(order)), fraction > 0)].tolist())
+    count = max(round(fraction * len(order)), 1) if fraction > 0 else 0
+    return sorted(order[:count].tolist())
 
 
 def _tampered(setup: SimulationSetup, client: int, honest: torch.Tensor) -> torch.Tensor:

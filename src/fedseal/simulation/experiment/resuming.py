@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from fedseal.errors import FedsealError
+from fedseal.migrations.runs import upgrade_identity
 from fedseal.simulation.experiment.directory import RunDirectory
 from fedseal.simulation.experiment.loading import fixed_settings
 from fedseal.simulation.experiment.setup import SimulationSetup
@@ -26,16 +27,16 @@ def identity_of(setup: SimulationSetup) -> dict[str, Any]:
 
 
 def require_resumable(directory: RunDirectory, setup: SimulationSetup) -> None:
-    """The first release's checkpoints record neither settings nor labels, and pass."""
+    """Refuses a checkpoint that was trained with other settings, data or clients."""
     state, experiment = directory.checkpoint(), setup.experiment
     if not state:
         return
     remedy = "Its checkpoint was trained with the former. Put them back"
-    before = dict(state.get("settings", {}))
-    if experiment.data.kind == "features" or len(setup.blueprint.shape) == 1:
-        before.pop("data.size", None)  # a stored run may have one, which had no effect on features
-    directory.require_settings(before, experiment, remedy)
-    if state.get("labels") not in (None, identity_of(setup)["labels"]):
+    labels = identity_of(setup)["labels"]
+    reads_features = experiment.data.kind == "features" or len(setup.blueprint.shape) == 1
+    before = upgrade_identity(state, labels, reads_features)
+    directory.require_settings(before["settings"], experiment, remedy)
+    if before["labels"] != labels:
         raise FedsealError(
             f"Cannot resume {directory.path}: the clients' labels or classes are not those on "
             "which its checkpoint was trained. Restore the data, or start in a new folder."

@@ -53,12 +53,26 @@ def run(
 ) -> dict[str, Any]:
     """Simulate a federation, write its run directory, and return its summary.
 
-    `experiment` is a TOML file, a preset's name or a dictionary, and `overrides` maps names such
-    as "federation.rounds" to values. `model` stands in for the model that it names, and is left
-    unchanged. `datasets`, a torch Dataset for each client, and `test` stand in for its data,
-    and `collate_fn` joins their rows as a DataLoader's does. `loss` and `metric` each take a
-    batch's outputs and targets and return one number: the first is trained on, and the second is
-    measured on the test set.
+    Args:
+        experiment: A TOML file, a preset's name, or a dictionary of settings.
+        out: The run directory, which receives the models, keys, summary and report.
+        overrides: Values for settings such as "federation.rounds", in place of the experiment's.
+        resume: Whether to go on with the run that `out` holds. Otherwise it must be new or empty.
+        model: A module to train in place of the one that the experiment names. It is not changed.
+        datasets: A torch Dataset for each client, in place of the experiment's data.
+        test: The Dataset on which to measure. It is needed with `datasets`.
+        loss: The function to minimise, which takes a batch's outputs and targets and returns one
+            number. By default it is the model's own loss, if it has one, or cross-entropy.
+        metric: A function of the same form, which is measured on the test set.
+        collate_fn: Joins rows of `datasets` and `test` into a batch, as a DataLoader's does.
+
+    Returns:
+        What summary.json holds, such as "accuracy", the "flagged" clients, the "registry_digest",
+        and a row for each of the "clients".
+
+    Raises:
+        FedsealError: The settings, data, model or loss cannot be used, `out` is in use or holds
+            another run, or training diverged.
     """
     counted = {} if datasets is None else {"federation.clients": len(datasets)}
     changes = {**counted, **(overrides or {})}
@@ -103,9 +117,8 @@ def execute(
             directory.admit(experiment, resume)
             summary = _Run(parties, engine, directory, timing, progress).to_the_end()
             if report:
-                from fedseal.simulation.experiment.reporting import (
-                    write_report,  # matplotlib loads slowly
-                )
+                # Imported here, because matplotlib loads slowly.
+                from fedseal.simulation.experiment.reporting import write_report
 
                 write_report([directory], directory.report_file)
             return summary

@@ -106,7 +106,7 @@ class Experiment(Settings):
     version: Literal[1] = 1
     seed: int = 0
     device: str = "auto"
-    engine: Literal["auto", "reference", "batched", "graphs"] = "auto"
+    engine: Literal["auto", "reference", "batched"] = "auto"
     precision: Literal["fp32", "bf16"] = "fp32"
     data: Data = Data()
     model: Model = Model()

@@ -151,7 +151,7 @@ def attack_outcome(results: Summary) -> Iterator[str]:
             for case in ("without", "with")
         )
         yield f"A forged key {without} without the registry, and {with_} with it."
-    for claim in results.get("false_claims", ()):
+    for claim in results["false_claims"]:
         alone = "is conclusive" if claim["conclusive"] else "is only an indication"
         with_base = "verifies" if claim["verified_with_base"] else "fails"
         fares = f"{alone}, and {with_base} with --base" if claim["verified"] else "fails"

@@ -43,15 +43,15 @@ def subnet_sizes(experiment: Experiment) -> dict[str, float]:
         units = subnet.find_units(model, example, find_layout(model, example, None).last_layer)
         selection = subnet.select(units, {}, settings.subnet, settings.least_width)
         narrowed = subnet.narrow(model, selection, example)
-    kept = {tensor.data_ptr(): 0 for tensor in narrowed.state_dict().values()}
+    saved_bytes = {tensor.data_ptr(): 0 for tensor in narrowed.state_dict().values()}
 
     def note(tensor: Tensor) -> Tensor:
-        kept.setdefault(tensor.data_ptr(), tensor.nbytes)
+        saved_bytes.setdefault(tensor.data_ptr(), tensor.nbytes)
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         narrowed(example.requires_grad_())
-    activations = sum(kept.values()) / len(example) * settings.recovery_batch
+    activations = sum(saved_bytes.values()) / len(example) * settings.recovery_batch
     return {
         "parameters": _parameters(model) / 1000,
         "subnet_parameters": _parameters(narrowed) / 1000,

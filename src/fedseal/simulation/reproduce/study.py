@@ -48,6 +48,8 @@ class Study:
             raise FedsealError(f"There is no table '{name}'. {nearest(name, TABLES)}")
         if scale not in SCALES:
             raise FedsealError(f"The scale is one of {', '.join(SCALES)}, not '{scale}'.")
+        if seeds < 1:
+            raise FedsealError(f"A table needs at least one seed, not {seeds}.")
         if "seed" in overrides:
             raise FedsealError("Seeds count from 0 here. Ask for more with --seeds.")
         self.name, self.scale, self.table, self.folder = name, scale, TABLES[name], folder

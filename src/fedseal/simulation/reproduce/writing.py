@@ -51,7 +51,8 @@ def _cell(seeds: list[dict[str, Any]], measure: str) -> str:
         return "–" if seeds else NOT_RUN
     digits = 1 if MEASURES[measure].is_rate or fmean(values) > 10 else 2
     spread = f" ({min(values):.{digits}f}–{max(values):.{digits}f})" if len(values) > 1 else ""
-    return f"{fmean(values):.{digits}f}{spread}" + " (JPEG)" * bool(seeds[0].get("recompressed"))
+    note = " (JPEG)" if seeds[0].get("recompressed") else ""
+    return f"{fmean(values):.{digits}f}{spread}{note}"
 
 
 def _published(study: Study, measure: str, row: Row) -> str:
@@ -94,7 +95,7 @@ def _csv(study: Study, found: Found) -> str:
     )
     for row in study.table.rows():
         for measure in study.table.measures:
-            line: list[Any] = [*row, measure, "%" * MEASURES[measure].is_rate]
+            line: list[Any] = [*row, measure, "%" if MEASURES[measure].is_rate else ""]
             line.append(study.table.published_value(measure, row))
             ends: list[Any] = []
             for preset in PRESETS:
