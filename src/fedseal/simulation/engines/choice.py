@@ -23,7 +23,7 @@ def choose_engine(
     obstacle = why_one_at_a_time(recipe, in_memory)
     may_stack = device_of(model).type == "cuda" and in_memory
     if may_stack and not (obstacle := why_not_stacked(model, recipe)):
-        stacked = StackedEngine(model, recipe, clients, graphs=name == "graphs")
+        stacked = StackedEngine(model, recipe, clients)
         if not (obstacle := stacked.obstacle()):
             return stacked
         stacked.close()

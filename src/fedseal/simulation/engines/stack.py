@@ -12,35 +12,26 @@ from fedseal.federation.messages import Phase
 from fedseal.federation.training import Recipe
 from fedseal.models.layout import set_part
 from fedseal.models.weights import Weights, logits, tensors_of
-from fedseal.simulation.engines.graphs import GraphRecorder, Step
 
 
 class Stack:
-    """Its tensors never move in memory, so that a recorded step can be replayed in every round."""
+    """Trains one phase for several clients, each from its own weights."""
 
     def __init__(
-        self, model: nn.Module, recipe: Recipe, clients: int, recorder: GraphRecorder | None
+        self, model: nn.Module, recipe: Recipe, weights: Sequence[Weights], phases: Sequence[Phase]
     ) -> None:
-        self._model, self._recipe, self._recorder = model, recipe, recorder
+        self._model, self._recipe, self._phases = model, recipe, phases
+        set_part(model, recipe.layout, phases[0].part)
         self._weights = {
-            name: tensor.detach().expand(clients, *tensor.shape).clone()
-            for name, tensor in tensors_of(model).items()
+            name: torch.stack([own[name] for own in weights]).detach()
+            for name in tensors_of(model)
             if name not in recipe.layout.frozen
         }
         self._velocity = {
-            name: torch.zeros_like(self._weights[name]) for name in recipe.layout.trained
+            name: torch.zeros_like(self._weights[name])
+            for name in recipe.layout.trained_in(phases[0].part)
         }
         self._buffers = [name for name, _ in model.named_buffers() if name in self._weights]
-        self._graphs: dict[str, Step] = {}
-        self._phases: Sequence[Phase] = ()
-
-    def begin(self, weights: Sequence[Weights], phases: Sequence[Phase]) -> None:
-        self._phases = phases
-        set_part(self._model, self._recipe.layout, phases[0].part)
-        for name, stacked in self._weights.items():
-            torch.stack([own[name] for own in weights], out=stacked)
-        for velocity in self._velocity.values():
-            velocity.zero_()
 
     def results(self) -> list[Weights]:
         return [
@@ -48,25 +39,16 @@ class Stack:
             for at in range(len(self._phases))
         ]
 
-    def step(self, inputs: Tensor, labels: Tensor, active: Tensor) -> None:
-        # A graph fits one length of batch, and cannot record a penalty's copy from the host.
-        is_usual = inputs.shape[1] == self._recipe.sgd.batch_size
-        if not (self._recorder and is_usual) or any(phase.penalty for phase in self._phases):
-            return self._step(inputs, labels, active)
-        part = self._phases[0].part
-        if part not in self._graphs:
-            self._graphs[part] = self._recorder.record(self._step, inputs, labels, active)
-        return self._graphs[part](inputs, labels, active)
-
     def _loss(self, weights: Weights, inputs: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(
             logits(functional_call(self._model, weights, (inputs,))).float(), labels
         )
 
     @torch.enable_grad()
-    def _step(self, inputs: Tensor, labels: Tensor, active: Tensor) -> None:
-        sgd, names = self._recipe.sgd, self._recipe.layout.trained_in(self._phases[0].part)
-        trained = {name: self._weights[name].detach().requires_grad_() for name in names}
+    def step(self, inputs: Tensor, labels: Tensor, active: Tensor) -> None:
+        """Inputs and labels are (client, example, ...). Only the `active` clients move."""
+        sgd = self._recipe.sgd
+        trained = {name: self._weights[name].detach().requires_grad_() for name in self._velocity}
         buffers = {name: self._weights[name].clone() for name in self._buffers}
         weights = self._weights | trained | buffers
         in_bf16 = self._recipe.precision == "bf16"

@@ -15,10 +15,7 @@ from fedseal.models.footprint import bytes_an_input, weight_bytes
 from fedseal.models.weights import Weights, device_of, weights_of
 from fedseal.randomness import seeded
 from fedseal.simulation.engines.batched import BatchedEngine, with_weights
-from fedseal.simulation.engines.graphs import GraphRecorder
 from fedseal.simulation.engines.stack import Stack
-
-_STACKS_KEPT = 2  # for a round's full groups, and for its last
 
 
 def why_not_stacked(model: nn.Module, recipe: Recipe) -> str | None:
@@ -36,13 +33,9 @@ def why_not_stacked(model: nn.Module, recipe: Recipe) -> str | None:
 class StackedEngine(BatchedEngine):
     """Trains clients whose next phase is alike as one stack of models."""
 
-    def __init__(
-        self, model: nn.Module, recipe: Recipe, clients: int, graphs: bool = False
-    ) -> None:
+    def __init__(self, model: nn.Module, recipe: Recipe, clients: int) -> None:
         super().__init__(model, recipe, 1, in_memory=True)
         self._model, self._device = copy_model(model), device_of(model)
-        self._uses_graphs = graphs
-        self._stacks: dict[int, Stack] = {}
         if self._device.type == "cuda":
             activations = bytes_an_input(self._model.eval(), recipe.example.to(self._device))
             each = recipe.sgd.batch_size * activations + 6 * weight_bytes(model)
@@ -54,14 +47,10 @@ class StackedEngine(BatchedEngine):
         example = self.recipe.example
         data = Examples(torch.zeros(len(example), dtype=torch.long), example.__getitem__)
         job = Job(Plan(0, 0, weights_of(self._model), (Phase("all", 1),)), data)
-        uses_graphs, self._uses_graphs = self._uses_graphs, False
         try:
             self._train_together([job, job], 0)
         except Exception as error:  # the user's code may raise anything under vmap
             return f"the model cannot be stacked ({first_line(error)})"
-        finally:
-            self._stacks.clear()
-            self._uses_graphs = uses_graphs
         return None
 
     def _train_from(self, jobs: list[Job], phase: int) -> Iterator[Weights]:
@@ -81,19 +70,9 @@ class StackedEngine(BatchedEngine):
             jobs = with_weights(jobs, (trained.get(place, {}) for place in range(len(jobs))))
         return (job.plan.weights for job in jobs)
 
-    def _stack_of(self, clients: int) -> Stack:
-        stack = self._stacks.pop(clients, None)
-        while len(self._stacks) >= _STACKS_KEPT:
-            del self._stacks[next(iter(self._stacks))]
-        if stack is None:
-            recorder = GraphRecorder(self._device) if self._uses_graphs else None
-            stack = Stack(self._model, self.recipe, clients, recorder)
-        self._stacks[clients] = stack
-        return stack
-
     def _train_together(self, jobs: list[Job], phase: int) -> list[Weights]:
-        stack, first = self._stack_of(len(jobs)), jobs[0].plan
-        stack.begin([job.plan.weights for job in jobs], [job.plan.phases[phase] for job in jobs])
+        first, phases = jobs[0].plan, [job.plan.phases[phase] for job in jobs]
+        stack = Stack(self._model, self.recipe, [job.plan.weights for job in jobs], phases)
         inputs = torch.cat([job.data.inputs() for job in jobs]).to(self._device)
         labels = torch.cat([job.data.labels for job in jobs]).to(self._device)
         starts = torch.tensor([0, *(len(job.data) for job in jobs)]).cumsum(0)
