@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from fedseal.fingerprints.issuing import Fingerprinter as Fingerprinter
     from fedseal.fingerprints.releases import issue as issue
     from fedseal.fingerprints.tracing import trace as trace
-    from fedseal.loops.checks import check_model as check_model
-    from fedseal.loops.client import RobWEClient as RobWEClient
-    from fedseal.loops.robwe_server import RobWEServer as RobWEServer
-    from fedseal.loops.sanitizer import Sanitizer as Sanitizer
+    from fedseal.schemes.robwe.checks import check_model as check_model
+    from fedseal.schemes.robwe.client import RobWEClient as RobWEClient
+    from fedseal.schemes.robwe.server import RobWEServer as RobWEServer
+    from fedseal.schemes.sanitizer.server import Sanitizer as Sanitizer
     from fedseal.simulation.experiment.attacking import attack as attack
     from fedseal.simulation.experiment.directory import export as export
     from fedseal.simulation.experiment.reporting import report as report
@@ -33,12 +33,12 @@ _HOMES = {
     "FedsealError": "errors",
     "Fingerprinter": "fingerprints.issuing",
     "Reproduction": "simulation.reproduce.reproducing",
-    "RobWEClient": "loops.client",
-    "RobWEServer": "loops.robwe_server",
-    "Sanitizer": "loops.sanitizer",
+    "RobWEClient": "schemes.robwe.client",
+    "RobWEServer": "schemes.robwe.server",
+    "Sanitizer": "schemes.sanitizer.server",
     "Verdict": "verification.verdict",
     "attack": "simulation.experiment.attacking",
-    "check_model": "loops.checks",
+    "check_model": "schemes.robwe.checks",
     "export": "simulation.experiment.directory",
     "issue": "fingerprints.releases",
     "paper_tables": "simulation.reproduce.reproducing",

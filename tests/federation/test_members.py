@@ -10,6 +10,7 @@ from torch import nn
 
 import fedseal
 from fedseal import FedsealError
+from fedseal.federation.invitation import Acceptance
 from fedseal.registry.registry import load_registry
 
 EXAMPLE = sample()[0][:2]
@@ -108,6 +109,25 @@ def test_a_lost_key_is_noticed_at_once_and_can_be_replaced(tmp_path):
     digest = server.register([federation.clients[1].commitment])
     assert federation.round()[1].accepted and federation.verdict(1, digest)
     assert fedseal.verify(*earlier, registry=federation.registry, digest=federation.founding_digest)
+
+
+def test_an_upload_must_name_its_key(tmp_path):
+    federation = Federation(tmp_path)
+    server, client = federation.server, federation.clients[0]
+    client.train(server.broadcast(), DATA[0])
+    server.receive(replace(client.upload(), key_digest=None))
+    server.receive(client.upload())
+    nameless, whole = server.close_round()
+    assert not nameless.accepted and "lacks its key_digest" in nameless.reason
+    assert whole.accepted
+
+
+def test_a_bare_commitment_is_refused(tmp_path):
+    federation = Federation(tmp_path, places=3)
+    bare = Acceptance.from_bytes(federation.client(2).commitment).commitment.to_bytes()
+    with pytest.raises(FedsealError, match="damaged, or is something else"):
+        federation.server.register([bare])
+    assert load_registry(federation.registry).digest == federation.founding_digest
 
 
 def test_a_client_that_nobody_registered_cannot_train(tmp_path):

@@ -21,7 +21,7 @@ from fedseal.flower import (
     robwe_client_app,
 )
 from fedseal.registry.registry import load_registry
-from fedseal.schemes.sanitizer.server import SanitizerServerHalf
+from fedseal.schemes.sanitizer.server_half import SanitizerServerHalf
 
 *DATA, DEFENCE = shares([20, 20, 20, 20])["datasets"]
 NORTH, SOUTH, STRANGER = 0, 1, 2

@@ -13,7 +13,7 @@ import fedseal
 from fedseal import FedsealError
 from fedseal.flower import FingerprintStrategy, SanitizerStrategy
 from fedseal.flower.messages import from_record
-from fedseal.schemes.sanitizer.server import SanitizerServerHalf
+from fedseal.schemes.sanitizer.server_half import SanitizerServerHalf
 
 
 def build(seed=0):

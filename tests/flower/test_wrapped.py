@@ -22,7 +22,7 @@ from fedseal.flower import (
     robwe_client_app,
 )
 from fedseal.flower.messages import FINISH, as_record, from_record
-from fedseal.schemes.sanitizer.server import SanitizerServerHalf
+from fedseal.schemes.sanitizer.server_half import SanitizerServerHalf
 
 *DATA, DEFENCE = shares([40, 20, 30, 20])["datasets"]
 EXAMPLE = sample()[0][:2]

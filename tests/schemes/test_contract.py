@@ -8,13 +8,14 @@ from support import run, sample, shares
 from torch import nn
 
 import fedseal
-from fedseal.federation.members import Acceptance
+from fedseal.federation.client_loop import ClientLoop
+from fedseal.federation.exchange import exchange_for
+from fedseal.federation.invitation import Acceptance
+from fedseal.federation.opening import open_server
 from fedseal.federation.scheme import Scheme
 from fedseal.federation.server_half import ServerHalf
 from fedseal.flower import FingerprintStrategy, Site, add_key_delivery, robwe_client_app
 from fedseal.flower.strategy import SchemeStrategy
-from fedseal.loops.client import LoopClient
-from fedseal.loops.server import open_server
 from fedseal.registry.keys import Key, bare_server_key
 from fedseal.registry.registry import load_registry
 from fedseal.schemes.catalogue import SCHEMES
@@ -113,10 +114,17 @@ def in_a_loop(name, folder, rounds, fingerprints):
     if fingerprints:
         server.use_fingerprints(fedseal.Fingerprinter(folder / "server/keys/fingerprints"))
     clients = [
-        LoopClient(build(), EXAMPLE, invitation=invitation, folder=folder / str(at), **EPOCHS)
+        ClientLoop(
+            server.scheme,
+            build(),
+            EXAMPLE,
+            invitation=invitation,
+            folder=folder / str(at),
+            **EPOCHS,
+        )
         for at, invitation in enumerate(server.invite(n).to_bytes() for n in range(2))
     ]
-    server.register(Acceptance.read(client.commitment) for client in clients)
+    server.register(Acceptance.from_bytes(client.commitment) for client in clients)
     while server.round < rounds:
         for at, client in enumerate(clients):
             client.train(server.broadcast(at), DATASETS[at], **SGD)
@@ -135,7 +143,8 @@ def on_flower(name, folder, rounds, fingerprints):
     def site(context):
         return Site(build(), DATASETS[context.node_config["partition-id"]], None, SGD, None, EPOCHS)
 
-    strategy, is_stock = SchemeStrategy(server_of(name, folder, rounds)), SCHEMES[name].issues_keys
+    strategy = SchemeStrategy(exchange_for(server_of(name, folder, rounds)))
+    is_stock = SCHEMES[name].issues_keys
     if fingerprints:
         strategy = FingerprintStrategy(strategy, folder=folder / "server/keys/fingerprints")
     app = add_key_delivery(stock_app(build, DATASETS)) if is_stock else robwe_client_app(site)

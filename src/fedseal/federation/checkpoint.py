@@ -1,9 +1,12 @@
-"""A server's checkpoint, in the forms of every release."""
+"""The files in a server's folder, and its checkpoint."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedseal.migrations.checkpoints import upgrade_checkpoint
+from fedseal.migrations.heads import stored_head
+from fedseal.models.heads import last_weight
 from fedseal.models.layout import Layout
 from fedseal.registry.registry import load_registry
 from fedseal.storage import pack, read_bytes, unpack, write_atomically
@@ -14,12 +17,11 @@ State = dict[str, Any]
 
 
 def read_checkpoint(folder: Path) -> State | None:
-    """The half's state is under "server". The first release's loops stored nothing but that."""
+    """The server half's state is under "server"."""
     path = folder / CHECKPOINT_FILE
     if not path.exists():
         return None
-    state = unpack(read_bytes(path, "checkpoint"), str(path))
-    return state if "server" in state else {"server": state}
+    return upgrade_checkpoint(unpack(read_bytes(path, "checkpoint"), str(path)))
 
 
 def write_checkpoint(folder: Path, state: State) -> None:
@@ -34,10 +36,8 @@ def layout_kept_in(
     layout = layout_with(head)
     if head is not None or not layout.head_modules:
         return layout
-    if state and "head" in state:
-        kept = state["head"]
-    elif state or (registry.exists() and load_registry(registry).version == 1):
-        kept = layout.first_release_head
-    else:
+    version = load_registry(registry).version if registry.exists() else None
+    original = stored_head(state, version, last_weight(layout.trained))
+    if original is None or original == list(layout.head_modules):
         return layout
-    return layout if kept == list(layout.head_modules) else layout_with(kept)
+    return layout_with(original)

@@ -4,13 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from fedseal.errors import FedsealError
-from fedseal.federation.members import Acceptance, refuse_unregistered
-from fedseal.federation.messages import Broadcast, Plan, Upload
-from fedseal.federation.registrar import store_key
+from fedseal.federation.invitation import Acceptance
+from fedseal.federation.messages import Broadcast, Plan, Upload, refuse_unregistered
 from fedseal.federation.scheme import ClientInputs, Scheme
 from fedseal.models.weights import Weights
-from fedseal.registry.keys import Secrets, key_name, load_key
-from fedseal.registry.registry import Commitment
+from fedseal.registry.commitments import Commitment
+from fedseal.registry.keys import Secrets, key_name, load_key, store_key
 
 
 class Client:

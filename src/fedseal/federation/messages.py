@@ -1,11 +1,12 @@
-"""What the two halves of a scheme exchange, and what a client half asks of an engine."""
+"""What the two halves of a scheme exchange, and the training that a client half asks for."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, NoReturn
 
 from torch import Tensor
 
+from fedseal.errors import FedsealError
 from fedseal.models.weights import Weights
 
 
@@ -14,21 +15,31 @@ class Broadcast:
     """What the server sends a client at the start of a round."""
 
     round: int
+    """How many rounds have been closed."""
     weights: Weights
+    """The shared body, with the frozen tensors if a client lacks them."""
     is_last: bool = False
     """The final model, on which clients fit their heads and from which they upload nothing."""
     unregistered: tuple[int, ...] = ()
     """The numbers that have no key in the registry. Such a client refuses to train."""
 
 
+def refuse_unregistered(client: int) -> NoReturn:
+    raise FedsealError(
+        f"Client {client} is not in the registry, so its training would prove nothing. Pass its "
+        "commitment to the server's register(), and then ask for a new broadcast."
+    )
+
+
 @dataclass(frozen=True)
 class Upload:
-    """What a client sends back."""
+    """What a client sends back. A transport must carry every field."""
 
     client: int
     round: int
     weights: Weights
     samples: float
+    """The size of the client's data if the server weights uploads by that, and otherwise 1."""
     key_digest: str | None = None
     """Of the client's key, as the registry lists it, so that a lost key is noticed."""
 
@@ -41,6 +52,7 @@ class Receipt:
     accepted: bool
     reason: str = ""
     match_rate: float | None = None
+    """Under RobWE, the share of its slice's bits that the upload holds."""
 
 
 @dataclass(frozen=True)
@@ -60,22 +72,3 @@ class Plan:
     round: int
     weights: Weights
     phases: tuple[Phase, ...]
-
-
-class ClientHalf(Protocol):
-    """What a scheme computes on a client, apart from the training itself."""
-
-    def plan(self, broadcast: Broadcast) -> Plan: ...
-
-    def upload(self, round: int, trained: Weights, samples: float) -> Upload: ...
-
-    def last_plan(self, broadcast: Broadcast) -> Plan | None:
-        """Training on the final model that is never uploaded; `keep` takes its result."""
-
-    def keep(self, trained: Weights) -> None: ...
-
-    def private_weights(self) -> Weights: ...
-
-    def state(self) -> Any: ...
-
-    def load_state(self, state: Any) -> None: ...

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import torch
-from pydantic import Field
+from pydantic import ConfigDict, Field
 from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
@@ -18,12 +18,20 @@ from fedseal.settings import Settings
 class Optimisation(Settings):
     """The settings of local training."""
 
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
     batch_size: int = Field(default=10, ge=1)
+    """The number of examples in a step."""
     lr: float = Field(default=0.01, gt=0)
+    """The learning rate."""
     momentum: float = Field(default=0.5, ge=0, lt=1)
+    """SGD's momentum."""
     weight_decay: float = Field(default=0.0, ge=0)
+    """The optimiser's weight decay."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
+    """SGD or AdamW."""
     proximal: float = Field(default=0.0, ge=0)
+    """FedProx's pull toward the model that was received."""
 
 
 Factors = list[tuple[Tensor, Tensor]]

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from fedseal.data.examples import Examples
 from fedseal.errors import FedsealError
 from fedseal.federation.averaging import Aggregation
+from fedseal.federation.client_half import ClientHalf, FedAvgClient
 from fedseal.federation.invitation import Invitation
-from fedseal.federation.messages import ClientHalf
-from fedseal.federation.plain_client import FedAvgClient
 from fedseal.federation.screening import Screening
 from fedseal.federation.server_half import RoundRules, ServerHalf
 from fedseal.models.build import Normalisation
@@ -83,7 +82,10 @@ class Scheme(Generic[Own]):
     weighting: Literal["uniform", "samples"] = "samples"
     needs_defence_data = False
     issues_keys = False
-    """Whether the server makes the clients' keys, and hands them over after training."""
+    """Whether the server makes the clients' keys, and hands them over after training.
+
+    Its clients then need no code of fedseal's, and `exchange_for` lets a driver use stock ones.
+    """
     adversary: Literal["none", "tampers", "backdoors"] = "none"
     """What a simulation's dishonest clients do."""
 

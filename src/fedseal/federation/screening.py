@@ -7,7 +7,7 @@ from numbers import Real
 from statistics import median_low
 
 import torch
-from pydantic import Field
+from pydantic import ConfigDict, Field
 from torch import Tensor
 
 from fedseal.federation.batch_norm import is_statistic
@@ -25,10 +25,16 @@ _REMEMBERED = 200_000
 class Screening(Settings):
     """The bounds on an upload."""
 
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
     clip: float | None = Field(default=None, gt=0)
+    """The norm to which a larger update is scaled down. By default none is."""
     max_update_ratio: float = Field(default=20.0, gt=0)
+    """An update is refused if its norm is this many times the model's."""
     max_samples_ratio: float = Field(default=10.0, ge=1)
+    """A sample count is capped at this many times the round's median."""
     max_statistics_ratio: float = Field(default=20.0, gt=1)
+    """BatchNorm statistics are replaced if they are this many times the round's median."""
 
 
 def norm(weights: Mapping[str, Tensor]) -> float:

@@ -1,4 +1,4 @@
-"""The server of any scheme: its rounds and its checkpoint."""
+"""The server of any scheme: its members, its rounds and its checkpoint."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -12,24 +12,33 @@ from torch import Tensor
 from fedseal.errors import FedsealError
 from fedseal.federation.checkpoint import (
     CHECKPOINT_FILE,
+    REGISTRY_FILE,
     State,
     read_checkpoint,
     write_checkpoint,
 )
-from fedseal.federation.members import Acceptance, refuse_unregistered
-from fedseal.federation.messages import Broadcast, Receipt, Upload
-from fedseal.federation.registrar import Registrar
+from fedseal.federation.frozen import FrozenTensors
+from fedseal.federation.invitation import Acceptance, Invitation
+from fedseal.federation.messages import Broadcast, Receipt, Upload, refuse_unregistered
 from fedseal.federation.scheme import Scheme, ServerInputs
 from fedseal.federation.server_half import Progress
 from fedseal.fingerprints.issuing import Fingerprinter
+from fedseal.migrations.checkpoints import complete_checkpoint, frozen_tensors_in
 from fedseal.models.weights import Weights, aliases_of, require_form
-from fedseal.registry.members import Names
+from fedseal.registry.commitments import Commitment
+from fedseal.registry.entries import StartingModel
+from fedseal.registry.keys import Key, key_name, load_key, store_key
+from fedseal.registry.members import Members, Names
+from fedseal.settings import MAX_CLIENTS
+
+NO_FEDERATION = bytes(32)
 
 
-class Server(Registrar):
+class Server:
     """Runs a scheme's server half, and keeps in `folder` all that it needs to go on after a kill.
 
-    Making one refuses whatever can be refused, and writes nothing. Then call `open`.
+    Making one refuses whatever can be refused, and writes nothing. Then call `open`. Under a
+    scheme without marks there is no key and no registry, and `members` is None.
     """
 
     def __init__(
@@ -44,13 +53,23 @@ class Server(Registrar):
         weighting = inputs.aggregation.weighting or scheme.weighting
         aggregation = inputs.aggregation.model_copy(update={"weighting": weighting})
         inputs = replace(inputs, aggregation=aggregation)
-        super().__init__(scheme, inputs, folder, resume, names or {})
-        self._resume, self.aliases = resume, aliases_of(inputs.model)
+        self.scheme, self.inputs, self.folder, self._resume = scheme, inputs, folder, resume
+        file = self.key_file(None)
+        self.key = scheme.server_key(inputs, load_key(file) if resume and file.exists() else None)
+        self.members = Members(self.key, folder / REGISTRY_FILE, names or {}) if self.key else None
+        self.clients = max(inputs.clients, self.members.places if self.members else 0)
+        """How many numbers there are, with those of clients who have left or not yet joined."""
+        self.issued: list[Key] = []
+        self._issue_keys()
+        self._is_registered = False
+
         self.half = scheme.server_half(inputs, self.key, self.issued)
+        self.aliases = aliases_of(inputs.model)
+        self.frozen = FrozenTensors(inputs.model, inputs.layout, folder)
         if resume and self.frozen.weights and not self.frozen.take_stored():
-            # The first release kept them in every checkpoint.
-            state = read_checkpoint(folder) or {"server": {}}
-            self.frozen.take_from(state["server"].get("weights", {}))
+            self.frozen.take_from(frozen_tensors_in(read_checkpoint(folder)))
+        self._lacking_frozen: set[int] = set()
+
         self.fingerprints: Fingerprinter | None = None
         self._keepers = self.members.keepers_in_training if self.members else set()
         """The public keys of the keepers whose copies this federation has been sent."""
@@ -60,12 +79,29 @@ class Server(Registrar):
 
     @property
     def round(self) -> int:
+        """How many rounds have been closed."""
         return self.half.round
 
     @property
     def weights(self) -> Weights:
         """The shared model, without frozen tensors, heads or any client's fingerprint."""
         return self.half.weights
+
+    @property
+    def flagged(self) -> list[int]:
+        """The clients that the scheme has caught cheating."""
+        return sorted(self.half.flagged)
+
+    @property
+    def federation(self) -> bytes:
+        return self.key.federation if self.key else NO_FEDERATION
+
+    @property
+    def digest(self) -> str | None:
+        """The registry's, as it stands."""
+        return self.members.registry.digest if self.members and self.members.registry else None
+
+    # The folder
 
     def open(self) -> State:
         """Store the keys, and go on from the checkpoint. Returns what was saved beside it."""
@@ -81,18 +117,19 @@ class Server(Registrar):
         self.frozen.store(replace=not self._resume)
         return state or {}
 
-    def _load(self, state: State) -> None:
-        stored = state["server"].get("weights", self.weights)
+    def _load(self, checkpoint: State) -> None:
+        state = complete_checkpoint(checkpoint, self.federation, self.clients, self.weights)
+        stored = state["server"]["weights"]
         fits = all(n in stored and stored[n].shape == t.shape for n, t in self.weights.items())
-        if not fits or state.get("federation", self.federation.hex()) != self.federation.hex():
+        if not fits or state["federation"] != self.federation.hex():
             raise FedsealError(
                 f"{self.folder / CHECKPOINT_FILE} is from another run, model or head. Restore this "
                 "run's own checkpoint and keys, or start in a new folder."
             )
         self.half.load_state(state["server"])
         self._keepers |= set(state.get("keepers", ()))
-        self.has_stored_model = "weights" in state["server"]
-        self._lacking_frozen = set(state.get("lacking_frozen", range(self.clients)))
+        self.has_stored_model = state["has_model"]
+        self._lacking_frozen = set(state["lacking_frozen"])
         self._is_registered = True
 
     def save(self, **beside: Any) -> None:
@@ -104,6 +141,107 @@ class Server(Registrar):
         }
         keepers = {"keepers": sorted(self._keepers)} if self._keepers else {}
         write_checkpoint(self.folder, own | keepers | beside)
+
+    def key_file(self, client: int | None) -> Path:
+        return self.folder / "keys" / key_name(client)
+
+    def _issue_keys(self) -> None:
+        if self.scheme.issues_keys:
+            assert self.key
+            new = range(len(self.issued), self.clients)
+            self.issued += [self.scheme.issued_key(self.inputs, self.key, c) for c in new]
+
+    def _store_keys(self) -> None:
+        """Keys come first, so that a registry never commits to a key that is lost."""
+        if not (self.key and self.members):
+            return
+        keys = [key for client, key in enumerate(self.issued) if not self.has_left(client)]
+        commitments = list(map(Commitment.to, keys))
+        self.members.require_registrable(commitments)
+        for key in (self.key, *keys):
+            store_key(key, self.key_file(key.client))
+        if self.scheme.issues_keys:
+            self.members.register(commitments, self.round, self._starting_model)
+            self._is_registered = True
+
+    def _starting_model(self) -> StartingModel:
+        return StartingModel.of(self.inputs.model.state_dict())
+
+    # Members
+
+    def has_left(self, client: int) -> bool:
+        return self.members is not None and self.members.has_left(client)
+
+    def recipient(self, client: int) -> str:
+        """The name under which a client's fingerprinted copies are on record."""
+        return self.name_of(client) or f"client-{client}"
+
+    def name_of(self, client: int) -> str | None:
+        return self.members.name_of(client) if self.members else None
+
+    def name_client(self, client: int, name: str) -> None:
+        """The name goes on the client's copies, and into the registry if it has yet to join."""
+        assert self.members
+        self.members.expect(client, name, replaces_key=False)
+
+    def add_client(self, name: str | None = None) -> int:
+        """Make a place for one more client, and return its number."""
+        if self.clients >= MAX_CLIENTS:
+            raise FedsealError(f"The federation has reached the limit of {MAX_CLIENTS} clients.")
+        if self.members:
+            self.members.expect(self.clients, name, replaces_key=False)
+        self.clients += 1
+        self._issue_keys()
+        self._store_keys()
+        return self.clients - 1
+
+    def remove(self, client: int) -> None:
+        assert self.members
+        self.members.remove(self._number(client), self.round)
+
+    def invite(self, client: int, replace: bool = False) -> Invitation:
+        """With `replace`, the client may register another key in place of one that it lost."""
+        client, inputs = self._number(client), self.inputs
+        if self.members:
+            self.members.expect(client, None, replace)
+        return Invitation(
+            federation=self.federation,
+            client=client,
+            slice=self.scheme.slice_for(self.key, client) if self.key else None,
+            scheme=self.scheme.name,
+            settings=inputs.settings.model_dump(mode="json", exclude_none=True),
+            head=inputs.layout.head_modules,
+            frozen_digest=self.frozen.digest,
+            wants_samples=inputs.aggregation.weighting == "samples",
+            key_digest=self.members.key_digest(client) if self.members else None,
+            replaces_key=replace,
+        )
+
+    def register(self, acceptances: Iterable[Acceptance]) -> str | None:
+        """Put the clients' commitments in the registry, and return the digest to publish."""
+        given = list(acceptances)
+        clients = [self._number(acceptance.client) for acceptance in given]
+        if len(set(clients)) < len(clients):
+            raise FedsealError("A client's commitment is repeated. Each client must commit once.")
+        if self.members and not self.scheme.issues_keys:
+            commitments = [a.commitment for a in given if a.commitment]
+            self.members.register(commitments, self.round, self._starting_model)
+        self._lacking_frozen -= set(clients)
+        self._lacking_frozen |= {a.client for a in given if a.needs_frozen}
+        self._is_registered = True
+        if self.fingerprints:  # the keeper may have come before there was a registry
+            self.use_fingerprints(self.fingerprints)
+        return self.digest
+
+    def _number(self, client: int) -> int:
+        if not isinstance(client, Integral) or not 0 <= client < self.clients:
+            raise FedsealError(
+                f"Clients are numbered 0 to {self.clients - 1}, not {client}. "
+                "add_client() makes a place for one more."
+            )
+        return int(client)
+
+    # Fingerprints
 
     def use_fingerprints(self, keeper: Fingerprinter) -> None:
         """From now on each client is sent a copy of its own, and the registry names the keeper."""
@@ -129,11 +267,7 @@ class Server(Registrar):
                 "Flower wrap the strategy in FingerprintStrategy."
             )
 
-    def register(self, acceptances: Iterable[Acceptance]) -> str | None:
-        super().register(acceptances)
-        if self.fingerprints:  # it may have come before there was a registry
-            self.use_fingerprints(self.fingerprints)
-        return self.digest
+    # Rounds
 
     def broadcast(self, client: int | None = None, *, last: bool = False) -> Broadcast:
         """What a client is sent. Without `client`, what all are sent, if that is one model."""
@@ -172,7 +306,7 @@ class Server(Registrar):
             return self.half.reject(Receipt(upload.client, False, "comes from an unknown client"))
         client, restore = int(upload.client), None
         upload = replace(upload, client=client, weights=self.as_own(upload.weights))
-        if self.members and (fault := self.members.fault_of(client, upload.key_digest)):
+        if fault := self._fault_of_sender(upload):
             return self.half.reject(Receipt(client, False, fault))
         if self.fingerprints:
             if client not in self._given_copies:
@@ -181,6 +315,13 @@ class Server(Registrar):
             restore = partial(self.fingerprints.restore, sender=sender, sent=sent)
         self._lacking_frozen.discard(client)
         return self.half.receive(upload, restore)
+
+    def _fault_of_sender(self, upload: Upload) -> str | None:
+        if self.members is None:
+            return None
+        if self.scheme.issues_keys:  # the client does not hold its key until training is over
+            return self.members.fault_of(upload.client, self.members.key_digest(upload.client))
+        return self.members.fault_of(upload.client, upload.key_digest)
 
     def start_from(self, weights: Mapping[str, Tensor], subject: str) -> None:
         """Begin a round from the model of an aggregator outside fedseal."""
@@ -205,6 +346,10 @@ class Server(Registrar):
     def with_aliases(self, weights: Weights) -> Weights:
         tied = {alias: weights[first] for alias, first in self.aliases.items() if first in weights}
         return weights | tied
+
+    def accepted(self) -> dict[int, tuple[Weights, float]]:
+        """For an outside aggregator: each client's model that it may average, and its weight."""
+        return self.half.accepted()
 
     def close_round(self, averaged: Weights | None = None, *, save: bool = True) -> list[Receipt]:
         """`averaged` is the result of an outside aggregator, if there is one."""

@@ -20,10 +20,6 @@ log = logging.getLogger("fedseal.uploads")
 Progress = Callable[[int, int], None]
 
 
-def log_refusal(round: int, client: object, reason: str) -> None:
-    log.warning("Round %d: client %s's upload %s, and is left out.", round + 1, client, reason)
-
-
 @dataclass(frozen=True)
 class RoundRules:
     """How a server screens and averages, whatever its scheme."""
@@ -88,7 +84,12 @@ class ServerHalf:
         self._accept(Receipt(submission.upload.client, True), submission)
 
     def reject(self, receipt: Receipt) -> None:
-        log_refusal(self.round, receipt.client, receipt.reason)
+        log.warning(
+            "Round %d: client %s's upload %s, and is left out.",
+            self.round + 1,
+            receipt.client,
+            receipt.reason,
+        )
         self._refusals.append(receipt)
 
     def _accept(
@@ -165,10 +166,9 @@ class ServerHalf:
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        """The first release stored no moments, and beside an outside aggregator no model."""
-        self.round, self.flagged = state["round"], set(state.get("flagged", ()))
-        stored = state.get("weights", self.weights)
+        self.round, self.flagged = state["round"], set(state["flagged"])
+        stored = state["weights"]
         self.weights = {name: stored[name].to(t.device) for name, t in self.weights.items()}
         self._screen.load_state(state["seen"])
-        self._optimiser.moments = state.get("moments", {})
+        self._optimiser.moments = state["moments"]
         self._open_round()

@@ -7,14 +7,12 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedseal.errors import FedsealError
-from fedseal.federation.checkpoint import REGISTRY_FILE
-from fedseal.federation.members import Acceptance
-from fedseal.federation.server import Server
+from fedseal.federation.exchange import Exchange
+from fedseal.federation.invitation import Acceptance
 from fedseal.flower import messages
 from fedseal.flower.messages import content, values_in
 from fedseal.flower.names import NodeNames
 from fedseal.flower.roster import Roster, ask
-from fedseal.storage import read_bytes
 
 log = logging.getLogger("fedseal")
 
@@ -23,10 +21,10 @@ class Enrolment:
     """Invites each node once a run, and registers those that make their own keys."""
 
     def __init__(
-        self, server: Server, patience: float, replaced: Collection[int], names: NodeNames
+        self, exchange: Exchange, patience: float, replaced: Collection[int], names: NodeNames
     ) -> None:
-        self._server, self._replaced = server, set(replaced)
-        self._roster = Roster(server, patience, replaced, names)
+        self._exchange, self._server, self._replaced = exchange, exchange.server, set(replaced)
+        self._roster = Roster(exchange, patience, replaced, names)
         self._joined: dict[int, int] = {}
         self._invited_in: dict[int, int] = {}
         self._published: str | None = None
@@ -34,7 +32,7 @@ class Enrolment:
 
     def begin(self, grid: Grid, founders: int) -> None:
         """Before the first round, `founders` clients must have joined."""
-        if not self._server.scheme.issues_keys and self._server.round == 0:
+        if self._exchange.awaits_founders:
             self._roster.wait_for(grid, founders)
             present = self._roster.online(grid)
             replies = self._roster.reach(grid, present, messages.JOIN, self._invite, self.timeout)
@@ -50,7 +48,7 @@ class Enrolment:
     def present(self, grid: Grid, insist: bool = False) -> dict[int, int]:
         """The node of each client that can train now. One that has just come is invited first."""
         online = self._roster.online(grid, insist)
-        if self._server.scheme.issues_keys:
+        if not self._exchange.invites_clients:
             return online
         # A node that fails to join is asked once a round, and not at each poll.
         new = {
@@ -80,17 +78,14 @@ class Enrolment:
             )
 
     def deliver(self, grid: Grid) -> None:
-        """Send each client its final model, the registry and, if the server made it, its key."""
+        """Send each client its final model, and what the scheme hands over with it."""
         server = self._server
         self.present(grid)
-        kind = messages.KEY if server.scheme.issues_keys else messages.FINISH
+        kind = messages.query(self._exchange.last_message)
         done = self._roster.reach(grid, self._roster.identified(), kind, self._parcel, self.timeout)
         missing = [c for c in range(server.clients) if c not in done and not server.has_left(c)]
-        if missing and server.scheme.issues_keys:
-            keys = server.key_file(None).parent
-            log.warning("The keys of clients %s were not sent. They are in %s.", missing, keys)
-        elif missing:
-            log.warning("Clients %s lack the final model. Run again with resume=True.", missing)
+        if missing:
+            log.warning("%s", self._exchange.advice_on_undelivered(missing))
         unmarked = [c for c, reply in done.items() if values_in(reply).get("marked") is False]
         if unmarked:
             raise FedsealError(
@@ -100,19 +95,12 @@ class Enrolment:
             )
 
     def _parcel(self, client: int) -> RecordDict:
-        server = self._server
-        weights, file = server.broadcast(client).weights, server.folder / REGISTRY_FILE
-        said = {"round": server.round, "federation": server.federation}
-        if server.key:
-            said["registry"] = read_bytes(file, "registry")
-        if server.scheme.issues_keys:
-            whole = server.with_aliases(weights | server.frozen.weights)
-            return content(whole, key=server.issued[client].to_bytes(), **said)
-        return content(weights, **said)
+        delivery = self._exchange.last_delivery(client)
+        return content(delivery.weights, **delivery.values)
 
 
 def _acceptance_in(client: int, reply: Message) -> Acceptance:
-    acceptance = Acceptance.read(values_in(reply).get("commitment", b""))
+    acceptance = Acceptance.from_bytes(values_in(reply).get("commitment", b""))
     if acceptance.client != client:
         raise FedsealError(f"Client {client} answered for another client.")
     return acceptance

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Collection, Iterable, Mapping
+from functools import wraps
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -27,23 +28,24 @@ class FingerprintStrategy(StrategyWrapper):
 
     Args:
         strategy: Any strategy of Flower's or yours, `RobWEStrategy` or `SanitizerStrategy`.
-        folder: The keeper's folder. It, `strength` and `options` are those of `Fingerprinter`.
+        folder: The keeper's folder.
+        strength: The offset's size as a share of each weight. By default it follows the model.
         names: Names by node id. Around a scheme a key may also be a `node_identity`. A node
             without a name is on record under its id, or around a scheme as client-N.
         marked: The keys of further `ArrayRecord`s that are known to hold weights.
         unmarked: The keys of further `ArrayRecord`s that hold none, and are sent as they are.
+        tensor_names: On the legacy API, which sends no names, those of the arrays in order.
+        budget_mb: The disk space for unmarked models, of which the oldest go first.
+        frozen: Patterns of the names of tensors that get no offset.
+        secret: Makes an experiment repeatable, and its results then prove nothing.
+
+    Attributes:
+        fingerprints: The keeper, a `Fingerprinter`.
 
     Raises:
         FedsealError: A name is not bound to a node. Later, it is unclear whether a record holds
             weights, or no upload of a whole run could be restored.
     """
-
-    def __new__(cls, strategy: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if hasattr(strategy, "configure_fit"):
-            from fedseal.flower.fingerprints_legacy import LegacyFingerprintStrategy
-
-            return LegacyFingerprintStrategy(strategy, *args, **kwargs)
-        return super().__new__(cls)
 
     def __init__(
         self,
@@ -54,13 +56,20 @@ class FingerprintStrategy(StrategyWrapper):
         names: Mapping[Any, str] | None = None,
         marked: Collection[str] = (),
         unmarked: Collection[str] = (),
-        **options: Any,
+        tensor_names: Iterable[str] = (),
+        budget_mb: float | None = None,
+        frozen: Iterable[str] = (),
+        secret: bytes | None = None,
     ) -> None:
+        if list(tensor_names):
+            raise FedsealError("An ArrayRecord names its arrays itself. Leave out tensor_names.")
         super().__init__(strategy)
         self._names, self._is_delegated = NodeNames(names), hasattr(strategy, "use_fingerprints")
         if not self._is_delegated:
             self._names.require_node_ids()
-        self.fingerprints = Fingerprinter(folder, strength, **options)
+        self.fingerprints = Fingerprinter(
+            folder, strength, budget_mb=budget_mb, frozen=frozen, secret=secret
+        )
         self._copies = RecordCopies(self.fingerprints, marked, unmarked)
         self._sent: dict[int, dict[str, Weights]] = {}
         self._has_restored, self._last_refusal = False, ""
@@ -71,7 +80,28 @@ class FingerprintStrategy(StrategyWrapper):
                 scheme.name_nodes(names)
             scheme.copies = self._copies
 
+    # Without `wraps`, help() would show this signature in place of that of `__init__`.
+    @wraps(__init__, assigned=())  # type: ignore[misc]
+    def __new__(cls, strategy: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(strategy, "configure_fit"):
+            from fedseal.flower.fingerprints_legacy import LegacyFingerprintStrategy
+
+            return LegacyFingerprintStrategy(strategy, *args, **kwargs)
+        return super().__new__(cls)
+
     def start(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the wrapped strategy, with a copy of its own for each node.
+
+        Args:
+            *args: The arguments of Flower's `Strategy.start`: the grid, the arrays and so on.
+            **kwargs: Its keywords.
+
+        Returns:
+            Flower's result, whose arrays are the unmarked model.
+
+        Raises:
+            FedsealError: No upload of the whole run could be restored.
+        """
         if self._is_delegated:
             return self.inner.start(*args, **kwargs)
         self._has_restored, self._last_refusal = False, ""

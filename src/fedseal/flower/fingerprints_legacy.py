@@ -38,11 +38,16 @@ class LegacyFingerprintStrategy(Strategy):
         *,
         names: Mapping[int, str] | None = None,
         tensor_names: Iterable[str] = (),
-        **options: Any,
+        budget_mb: float | None = None,
+        frozen: Iterable[str] = (),
+        secret: bytes | None = None,
     ) -> None:
         self._names = NodeNames(names)
         self._names.require_node_ids()
-        self.inner, self.fingerprints = strategy, Fingerprinter(folder, strength, **options)
+        self.inner = strategy
+        self.fingerprints = Fingerprinter(
+            folder, strength, budget_mb=budget_mb, frozen=frozen, secret=secret
+        )
         self._tensor_names = list(tensor_names)
         self._sent: dict[str, Weights] = {}
 

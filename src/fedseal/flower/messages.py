@@ -11,13 +11,18 @@ from torch import Tensor
 
 from fedseal.models.weights import Weights
 
-HELLO, JOIN, KEY = "query.fedseal_hello", "query.fedseal_join", "query.fedseal_key"
-FINISH = "query.fedseal_finish"
+
+def query(name: str) -> str:
+    """The type of the messages for one of fedseal's handlers on a node."""
+    return f"query.fedseal_{name}"
+
+
+HELLO, JOIN, KEY, FINISH = query("hello"), query("join"), query("key"), query("finish")
 FROZEN = "fedseal-frozen"
 """The record of frozen tensors, for a node that lacks them."""
-COUNT = "num-examples"
 # These go in the strategy's own ConfigRecord, because Flower's mods admit no second one.
-ROUND, FEDERATION, WANTS_METRICS = "fedseal-round", "fedseal-federation", "fedseal-metrics"
+PREFIX = "fedseal-"
+ROUND, FEDERATION, WANTS_METRICS = f"{PREFIX}round", f"{PREFIX}federation", f"{PREFIX}metrics"
 
 
 def content(weights: Weights | None = None, **values: Any) -> RecordDict:

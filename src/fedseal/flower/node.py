@@ -73,7 +73,14 @@ def add_handler(app: ClientApp, kind: str, handler: Handler) -> None:
 
 
 def add_key_delivery(app: ClientApp) -> ClientApp:
-    """Lets a stock ClientApp keep its identity, and receive its Sanitizer key and the model."""
+    """Let a stock ClientApp keep its identity, and receive its Sanitizer key and the final model.
+
+    Args:
+        app: Your ClientApp. Its own handlers and mods stay as they are.
+
+    Returns:
+        The same app, which now writes those files and the registry to the node's `fedseal-dir`.
+    """
     add_handler(app, messages.HELLO, hello)
     add_handler(app, messages.KEY, _receive_key)
     return app

@@ -23,12 +23,12 @@ def made_alike(
         for name, value in next(iter(metrics.values()), {}).items()
         if all(name in own and _length(own[name]) == _length(value) for own in metrics.values())
     }
-    kept = [replies[client] for client in accepted]
+    alike = [replies[client] for client in accepted]
     arrays_name, metrics_name = "arrays", "metrics"
-    if kept:  # a user's strategy may look its records up by name
-        arrays_name = next(iter(kept[0].content.array_records))
-        metrics_name = next(iter(kept[0].content.metric_records), metrics_name)
-    for reply, (client, (arrays, count)) in zip(kept, accepted.items()):
+    if alike:  # a user's strategy may look its records up by name
+        arrays_name = next(iter(alike[0].content.array_records))
+        metrics_name = next(iter(alike[0].content.metric_records), metrics_name)
+    for reply, (client, (arrays, count)) in zip(alike, accepted.items()):
         own = {name: value for name, value in metrics[client].items() if name in shared}
         records: dict[str, Any] = {
             **reply.content.config_records,
@@ -36,7 +36,7 @@ def made_alike(
             metrics_name: MetricRecord(own | {count_name: count}),
         }
         reply.content = RecordDict(records)
-    return kept
+    return alike
 
 
 def _length(value: object) -> int | None:

@@ -10,11 +10,11 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedseal.errors import FedsealError
-from fedseal.federation.server import Server
+from fedseal.federation.exchange import Exchange
 from fedseal.flower.messages import HELLO, content, greeting, values_in
 from fedseal.flower.names import NodeNames
 from fedseal.flower.places import Places
-from fedseal.registry.registry import is_signed
+from fedseal.registry.commitments import is_signed
 
 log = logging.getLogger("fedseal")
 PAUSE = 1.0
@@ -25,14 +25,14 @@ _FAILURES_TO_GIVE_UP = 3
 class Roster:
     """Greets nodes, checks who they are, and knows on which node each client is.
 
-    Where the server makes the keys, a node without our handlers is known by its id alone.
+    Where the exchange admits it, a node without our handlers is known by its id alone.
     """
 
     def __init__(
-        self, server: Server, patience: float, reopened: Collection[int], names: NodeNames
+        self, exchange: Exchange, patience: float, reopened: Collection[int], names: NodeNames
     ) -> None:
-        self._server, self._patience = server, patience
-        self._places = Places(server, reopened, names)
+        self._exchange, self._server, self._patience = exchange, exchange.server, patience
+        self._places = Places(exchange.server, reopened, names)
         self._greeted: set[int] = set()
         self._nodes: dict[int, int] = {}
         self._next_greeting: dict[int, float] = {}
@@ -125,7 +125,7 @@ class Roster:
         if isinstance(public, bytes) and isinstance(signature, bytes):
             if is_signed(public, signed, signature):
                 return public.hex()
-        elif self._server.scheme.issues_keys:
+        elif self._exchange.admits_unproven_clients:
             log.info("Node %d is known by its id alone. %s", node, failure_of(reply))
             return f"node {node}"
         self._last_failure = f"Node {node} did not prove an identity. {failure_of(reply)}"

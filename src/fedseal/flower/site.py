@@ -14,6 +14,9 @@ from torch import nn
 
 from fedseal.data.datasets import probe_of
 from fedseal.errors import FedsealError
+from fedseal.federation.client_loop import ClientLoop
+from fedseal.federation.exchange import SAMPLES
+from fedseal.federation.invitation import invited_scheme
 from fedseal.federation.messages import Broadcast
 from fedseal.flower import messages
 from fedseal.flower.messages import (
@@ -26,7 +29,7 @@ from fedseal.flower.messages import (
     weights_in,
 )
 from fedseal.flower.node import add_handler, folder_of, hello
-from fedseal.loops.client import LoopClient
+from fedseal.schemes.catalogue import scheme_named
 from fedseal.storage import read_bytes, write_atomically
 
 _INVITATION_FILE = "invitation.json"
@@ -34,25 +37,36 @@ _INVITATION_FILE = "invitation.json"
 
 @dataclass(frozen=True)
 class Site:
-    """What a node trains. Only the model's body ever leaves it."""
+    """What a node trains. Only the model's body ever leaves it.
+
+    Args:
+        model: The node's own instance of the server's model.
+        data: A torch Dataset of (input, target) pairs or of dicts.
+        train_epoch: Your own loop over the data, once. Without it the built-in one runs.
+        sgd: The keywords of `RobWEClient.train` for the built-in loop, among them `loss` and
+            `collate_fn`.
+        head: The names of the private modules. By default they are the server's.
+        settings: Further keywords of `RobWEClient`, such as `head_epochs`.
+    """
 
     model: nn.Module
     data: Any
-    """A torch Dataset of (input, target) pairs or of dicts."""
     train_epoch: Callable[[nn.Module], object] | None = None
-    """Your own loop over the data, once. Without it the built-in one runs, with `sgd`."""
     sgd: Mapping[str, Any] = field(default_factory=dict)
-    """The keywords of `RobWEClient.train`, among them `loss` and `collate_fn`."""
     head: Sequence[str] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Further keywords of `RobWEClient`."""
 
 
 def robwe_client_app(site_of: Callable[[Context], Site], mods: Sequence[Mod] = ()) -> ClientApp:
-    """A ClientApp for `RobWEStrategy`. Keys, head and model go to the node's `fedseal-dir`.
+    """Make the ClientApp for `RobWEStrategy`. Keys, head and model go to the node's `fedseal-dir`.
 
-    `mods` wrap training. A handler that you add with `@app.evaluate()` is given the node's whole
-    model, head included.
+    Args:
+        site_of: Gives the node's `Site` from its context. It is called for each message.
+        mods: Flower's mods, which wrap training alone.
+
+    Returns:
+        The app. A handler that you add with `@app.evaluate()` is given the node's whole model,
+        head included.
     """
     return _SiteApp(site_of, list(mods))
 
@@ -72,7 +86,7 @@ class _SiteApp(ClientApp):
         if message.metadata.message_type.startswith("evaluate"):
             site, client = self._open(message, context)
             if not any(name.startswith("evaluate") for name in self._registered_funcs):
-                counted = MetricRecord({messages.COUNT: len(site.data)})
+                counted = MetricRecord({SAMPLES: len(site.data)})
                 return Message(RecordDict({"metrics": counted}), reply_to=message)
             whole = client.personalised(_broadcast_in(message))
             message.content[next(iter(message.content.array_records))] = as_record(whole)
@@ -80,12 +94,13 @@ class _SiteApp(ClientApp):
 
     def _open(
         self, message: Message, context: Context, invitation: bytes | None = None
-    ) -> tuple[Site, LoopClient]:
+    ) -> tuple[Site, ClientLoop]:
         site, folder = self._site_of(context), folder_of(message, context)
         invitation = invitation or read_bytes(folder / _INVITATION_FILE, "invitation")
         example = probe_of(site.data, site.sgd.get("collate_fn"))
+        scheme = scheme_named(invited_scheme(invitation))
         options = {"invitation": invitation, "folder": folder, "head": site.head, **site.settings}
-        return site, LoopClient(site.model, example, **options)
+        return site, ClientLoop(scheme, site.model, example, **options)
 
     def _join(self, message: Message, context: Context) -> Message:
         invitation = values_in(message)["invitation"]
@@ -105,7 +120,7 @@ class _SiteApp(ClientApp):
                 reply.config_records["fedseal"]["key_digest"] = upload.key_digest
             reply["arrays"] = in_form_of(upload.weights, form)
             shared = metrics if config[messages.WANTS_METRICS] else {}
-            reply["metrics"] = MetricRecord({**shared, messages.COUNT: upload.samples})
+            reply["metrics"] = MetricRecord({**shared, SAMPLES: upload.samples})
             return Message(reply, reply_to=message)
 
         reply = make_ffn(train, self._training_mods)(message, context)
@@ -139,7 +154,7 @@ def _broadcast_in(message: Message) -> Broadcast:
 
 
 def _run_epochs(
-    site: Site, client: LoopClient, broadcast: Broadcast, proximal: float | None
+    site: Site, client: ClientLoop, broadcast: Broadcast, proximal: float | None
 ) -> dict[str, Any]:
     """Returns the numbers that the user's last epoch returned in a dict."""
     if not site.train_epoch:

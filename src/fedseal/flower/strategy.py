@@ -11,9 +11,9 @@ from flwr.serverapp.exception import InconsistentMessageReplies
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
 from fedseal.errors import FedsealError
+from fedseal.federation.exchange import Delivery, Exchange
 from fedseal.federation.messages import Receipt, Upload
 from fedseal.federation.sampling import sample_clients
-from fedseal.federation.server import Server
 from fedseal.fingerprints.issuing import Fingerprinter
 from fedseal.flower import messages
 from fedseal.flower.copies import RecordCopies, key_of_model
@@ -24,13 +24,12 @@ from fedseal.flower.replies import made_alike, metrics_in
 from fedseal.flower.roster import answered
 from fedseal.flower.wrapping import StrategyWrapper
 from fedseal.models.weights import Weights
-from fedseal.storage import write_weights
 
 log = logging.getLogger("fedseal")
 
 
 class SchemeStrategy(StrategyWrapper):
-    """Enrols nodes, shows each upload to `server`, and leaves each node with its model.
+    """Enrols nodes, shows each upload to the exchange's server, and delivers the models.
 
     `strategy` samples, averages and evaluates. Without one, a seeded `fraction` of the clients
     trains and the server averages. Training begins once `founders` clients have joined.
@@ -38,7 +37,7 @@ class SchemeStrategy(StrategyWrapper):
 
     def __init__(
         self,
-        server: Server,
+        exchange: Exchange,
         strategy: Strategy | None = None,
         *,
         fraction: float = 1.0,
@@ -49,19 +48,19 @@ class SchemeStrategy(StrategyWrapper):
         replace: Collection[int] = (),
         names: NodeNames | None = None,
     ) -> None:
+        server = exchange.server
         if not 0 < fraction <= 1:
             raise FedsealError(f"fraction must be above 0 and at most 1, not {fraction}.")
         if founders is not None and not 1 <= founders <= server.clients:
             raise FedsealError(f"founders must be from 1 to clients, not {founders}.")
         super().__init__(strategy or FedAvg(fraction_evaluate=0))
         self._server, self._wraps, self._patience = server, strategy is not None, patience
-        self._fraction, self._seed = fraction, seed
-        self._is_stock = server.scheme.issues_keys
+        self._exchange, self._fraction, self._seed = exchange, fraction, seed
         for client in remove:
             server.remove(client)
         self._founders = founders or sum(not server.has_left(c) for c in range(server.clients))
         self._names = names or NodeNames(clients=server.clients)
-        self._enrolment = Enrolment(server, patience, replace, self._names)
+        self._enrolment = Enrolment(exchange, patience, replace, self._names)
         self.copies: RecordCopies | None = None
         """`FingerprintStrategy` sets this, for what a wrapped strategy sends beside the model."""
         self._form = ArrayRecord()
@@ -86,15 +85,30 @@ class SchemeStrategy(StrategyWrapper):
         *args: Any,
         **kwargs: Any,
     ) -> Result:
-        """As Flower's. Rounds that were closed before a restart count among `num_rounds`.
+        """Enrol the nodes, train, and leave each node with its model.
 
-        Nodes that keep a head start from the server's model, as all do after a restart. The
-        result is the shared model.
+        Args:
+            grid: Flower's grid.
+            initial_arrays: The model that stock clients start from. Nodes that keep a head start
+                from the server's model, as all do after a restart.
+            num_rounds: Under RobWE, the rounds in all, with those closed before a restart. Under
+                Sanitizer, the rounds to add.
+            timeout: How many seconds to wait for a round's replies.
+            *args: Further arguments of Flower's `Strategy.start`.
+            **kwargs: Its keywords, such as `train_config` and `evaluate_fn`.
+
+        Returns:
+            Flower's result, whose arrays are the shared model.
+
+        Raises:
+            FedsealError: Too few nodes joined, nothing was aggregated, or a final model would not
+                verify.
         """
         server, self._aggregated, self._enrolment.timeout = self._server, [], timeout
         server.require_keeper()
         self._enrolment.begin(grid, self._founders)
-        self._form = self._first_arrays(initial_arrays)
+        given = from_record(initial_arrays) if initial_arrays else None
+        self._form = as_record(self._exchange.first_model(given))
         result = super().start(
             grid, self._form, self._rounds_left(num_rounds), timeout, *args, **kwargs
         )
@@ -104,29 +118,14 @@ class SchemeStrategy(StrategyWrapper):
                 f"trained. {self._last_refusal}"
             )
         self._follow(result.arrays or self._form)
-        server.finish()
-        server.require_usable_result()
-        if self._is_stock:
-            whole = server.with_aliases(server.weights | server.frozen.weights)
-            write_weights(server.folder / "models" / "global.safetensors", whole)
-            result.arrays = self._as_sent(server.weights)
-        else:
-            result.arrays = as_record(server.weights | server.frozen.weights)
+        self._exchange.finish()
+        shared, frozen = self._as_sent(server.weights), as_record(server.frozen.weights)
+        result.arrays = ArrayRecord({**shared, **frozen})
         self._enrolment.deliver(grid)
         return result
 
     def _rounds_left(self, num_rounds: int) -> int:
         return max(0, num_rounds - self._server.round)
-
-    def _first_arrays(self, given: ArrayRecord | None) -> ArrayRecord:
-        if not self._is_stock:
-            return as_record(self._server.weights)
-        own = self._server.with_aliases(self._server.weights)
-        if given and self._server.has_stored_model:
-            # A restarted app passes its untrained arrays again, which would undo the training.
-            return in_form_of(own, given)
-        declared = self._server.inputs.model.state_dict()
-        return given or as_record({name: own[name] for name in declared if name in own})
 
     def _as_sent(self, weights: Weights) -> ArrayRecord:
         return in_form_of(self._server.with_aliases(weights), self._form)
@@ -167,18 +166,17 @@ class SchemeStrategy(StrategyWrapper):
             self.copies.begin_messages()
         clients = {node: client for client, node in present.items()}
         own = {clients[n]: o for o in orders if (n := o.metadata.dst_node_id) in clients}
-        if not self._is_stock or self._server.sends_own_models:
-            for client, order in own.items():
-                order.content = self._content_for(client, order.content, arrays)
+        for client, order in own.items():
+            if delivery := self._exchange.delivery(client):
+                order.content = self._content_for(client, delivery, order.content, arrays)
         return own
 
-    def _content_for(self, client: int, shared: RecordDict, arrays: ArrayRecord) -> RecordDict:
+    def _content_for(
+        self, client: int, delivery: Delivery, shared: RecordDict, arrays: ArrayRecord
+    ) -> RecordDict:
         server, content = self._server, RecordDict(dict(shared))
-        model_key, weights = (
-            key_of_model(shared, arrays) or "arrays",
-            server.broadcast(client).weights,
-        )
-        content[model_key] = self._as_sent(weights)
+        model_key = key_of_model(shared, arrays) or "arrays"
+        content[model_key] = self._as_sent(delivery.weights)
         if self.copies:
             recipient, round = server.recipient(client), server.round + 1
             for key in self.copies.beside_model(shared, model_key):
@@ -186,16 +184,13 @@ class SchemeStrategy(StrategyWrapper):
                     content[key] = content[model_key]
                 else:
                     content[key] = self.copies.copy_beside_model(shared, key, recipient, round)
-        if not self._is_stock:
+        if delivery.values:
             name = next(iter(shared.config_records), "config")
-            said: dict[str, Any] = {
-                messages.ROUND: server.round,
-                messages.FEDERATION: server.federation,
-                messages.WANTS_METRICS: self._wraps,
-            }
-            content[name] = ConfigRecord({**shared.config_records.get(name, {}), **said})
-            if frozen := {n: t for n, t in weights.items() if n not in server.weights}:
-                content[messages.FROZEN] = as_record(frozen)
+            values = {messages.PREFIX + key: value for key, value in delivery.values.items()}
+            values[messages.WANTS_METRICS] = self._wraps
+            content[name] = ConfigRecord({**shared.config_records.get(name, {}), **values})
+        if delivery.frozen:
+            content[messages.FROZEN] = as_record(delivery.frozen)
         return content
 
     def aggregate_train(
@@ -205,10 +200,10 @@ class SchemeStrategy(StrategyWrapper):
         for client, reply in good.items():
             server.receive(self._upload_in(client, reply))
         averaged, metrics = None, None
-        if self._wraps and (held := server.half.accepted()):
+        if self._wraps and (held := server.accepted()):
             accepted = {c: (self._as_sent(weights), count) for c, (weights, count) in held.items()}
-            kept = made_alike(good, accepted, self.count_name)
-            arrays, metrics = super().aggregate_train(server_round, kept)
+            alike = made_alike(good, accepted, self.count_name)
+            arrays, metrics = super().aggregate_train(server_round, alike)
             if arrays:
                 averaged = server.own_copy(from_record(arrays), "The strategy's result")
         receipts = server.close_round(averaged, save=False)
@@ -217,18 +212,13 @@ class SchemeStrategy(StrategyWrapper):
         if self._aggregated[-1]:  # or a restart would take empty rounds for training
             server.save()
         self._note_refusal(receipts)
-        if not self._is_stock:
-            counts = {"asked": len(self._asked), "accepted": count}
-            metrics = MetricRecord(
-                {**(metrics or {}), **counts, "flagged": len(server.half.flagged)}
-            )
+        if counts := self._exchange.round_metrics(len(self._asked), count):
+            metrics = MetricRecord({**(metrics or {}), **counts})
         return self._as_sent(server.weights) if self._aggregated[-1] else None, metrics
 
     def _upload_in(self, client: int, reply: Message) -> Upload:
-        said, weights = values_in(reply), weights_in(reply) or {}
-        count = metrics_in(reply).get(self.count_name if self._is_stock else messages.COUNT, 0)
-        round = self._server.round if self._is_stock else said.get("round", -1)
-        return Upload(client, round, weights, count, said.get("key_digest"))
+        weights, values, metrics = weights_in(reply) or {}, values_in(reply), metrics_in(reply)
+        return self._exchange.upload_of(client, weights, values, metrics, self.count_name)
 
     def _note_refusal(self, receipts: list[Receipt]) -> None:
         for receipt in receipts:

@@ -41,12 +41,6 @@ class Layout:
         """The last to run, which need not be the last declared."""
         return heads.last_layer(self.trained)
 
-    @property
-    def first_release_head(self) -> list[str]:
-        """The default head of release 0.1, which what it stored must keep."""
-        last = heads.last_weight(self.trained)
-        return [last.partition(".parametrizations.")[0].rpartition(".")[0] or last]
-
     def trained_in(self, part: str) -> Shapes:
         """Of "head", "body" or "all"."""
         names = set({"head": self.head, "body": self.body, "all": self.trained}[part])

@@ -60,6 +60,12 @@ def load_key(source: str | os.PathLike[str] | Key) -> Key:
         raise FedsealError(f"The key {path} is damaged. {error}") from None
 
 
+def store_key(key: Key, file: Path) -> None:
+    """One that is there already may have been completed since, and stays."""
+    if not file.exists() or load_key(file).digest() != key.digest():
+        key.save(file)
+
+
 def key_name(client: int | None) -> str:
     return "server.key" if client is None else f"client-{client}.key"
 

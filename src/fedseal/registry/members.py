@@ -123,6 +123,8 @@ class Members:
             return "comes from a client that has left"
         if self.is_unregistered(client):
             return "would prove nothing until the client's commitment is passed to register()"
-        if key_digest not in (None, self.key_digest(client)):
+        if key_digest is None:
+            return "lacks its key_digest, which must be sent with its other fields"
+        if key_digest != self.key_digest(client):
             return "was made with a key that is not the registered one, and would prove nothing"
         return None

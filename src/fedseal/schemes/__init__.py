@@ -1,1 +1,1 @@
-"""Each scheme as a client half and a server half."""
+"""A folder for each scheme: its settings, its two halves, and the classes that users name."""

@@ -7,11 +7,11 @@ from fedseal.federation.scheme import Scheme
 from fedseal.schemes.baselines.fedipr import FedIPR
 from fedseal.schemes.baselines.unmarked import FedAvg, FedRep, Local, Undefended
 from fedseal.schemes.robwe.scheme import RobWE
-from fedseal.schemes.sanitizer.scheme import Sanitizer
+from fedseal.schemes.sanitizer.scheme import SanitizerScheme
 
 SCHEMES: dict[str, Scheme[Any]] = {
     scheme.name: scheme
-    for scheme in (RobWE(), Sanitizer(), FedIPR(), Undefended(), FedRep(), FedAvg(), Local())
+    for scheme in (RobWE(), SanitizerScheme(), FedIPR(), Undefended(), FedRep(), FedAvg(), Local())
 }
 DEFAULT_SCHEME = RobWE.name
 

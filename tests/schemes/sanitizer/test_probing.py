@@ -75,16 +75,40 @@ def test_the_pool_climbs_the_loss():
     assert means[2] > means[0] + 0.02
 
 
-@pytest.mark.parametrize(
-    ("pixels", "excess", "uploads", "reported"),
-    [(10, 2.5, 8, True), (40, 3, 8, False), (200, 7, 8, True), (10, 9, 2, False), (1, 1, 8, False)],
-)
-def test_a_report_needs_more_for_a_larger_mask(pixels, excess, uploads, reported):
+def search_with(pixels, excess, uploads):
+    """Its candidate for class 4 has a mask of `pixels`, and gains `excess` in each upload."""
     search = Search.start(10, (1, 28, 28), 1.0)
     search.free[4, 0] = torch.where(torch.arange(784) < pixels, 20.0, -20.0).view(28, 28)
     search.gain[4] = search.excess[4] = excess * uploads
     search.rounds = uploads
-    assert targets.by_gain(search).is_reported == reported
-    assert not targets.by_gain(search, has_batch_norm=True).is_reported or excess > 2.5
-    search.gain[4] *= 3  # most of it now shows on unstamped images too
-    assert not targets.by_gain(search).is_reported
+    return search
+
+
+@pytest.mark.parametrize(
+    ("pixels", "has_batch_norm", "bar"),
+    [
+        (1, False, 1.0),
+        (10, False, 1.9),
+        (40, False, 4.9),
+        (200, False, 6.5),
+        (1, True, 2.1),
+        (10, True, 3.0),
+        (40, True, 6.0),
+        (200, True, 6.5),
+    ],
+)
+def test_a_report_needs_more_for_a_larger_mask_and_with_batch_norm(pixels, has_batch_norm, bar):
+    assert targets.by_gain(search_with(pixels, bar + 0.05, 8), has_batch_norm).is_reported
+    assert not targets.by_gain(search_with(pixels, bar - 0.05, 8), has_batch_norm).is_reported
+
+
+def test_a_report_needs_three_uploads():
+    assert targets.by_gain(search_with(10, 9, uploads=3)).is_reported
+    assert not targets.by_gain(search_with(10, 9, uploads=2)).is_reported
+
+
+@pytest.mark.parametrize(("factor", "is_reported"), [(1.9, True), (2.1, False)])
+def test_most_of_the_gain_must_need_the_trigger(factor, is_reported):
+    search = search_with(10, 2.5, 8)
+    search.gain[4] *= factor  # the rest shows on unstamped images too
+    assert targets.by_gain(search).is_reported == is_reported

@@ -6,8 +6,8 @@ Li et al., FedIPR: Ownership Verification for Federated Deep Neural Network Mode
 from functools import partial
 
 from fedseal.expansion import derive_secret
-from fedseal.federation.messages import ClientHalf, Phase
-from fedseal.federation.plain_client import FedAvgClient
+from fedseal.federation.client_half import ClientHalf, FedAvgClient
+from fedseal.federation.messages import Phase
 from fedseal.federation.scheme import ClientInputs, Scheme, ServerInputs
 from fedseal.models.layout import Shapes
 from fedseal.registry.keys import Key, Secrets, bare_server_key

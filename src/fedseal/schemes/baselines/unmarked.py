@@ -1,7 +1,6 @@
 """Training without keyed marks."""
 
-from fedseal.federation.messages import ClientHalf
-from fedseal.federation.plain_client import FedRepClient
+from fedseal.federation.client_half import ClientHalf, FedRepClient
 from fedseal.federation.scheme import ClientInputs, Scheme
 from fedseal.registry.keys import Key
 from fedseal.schemes.robwe.scheme import RobWE

@@ -1,61 +1,68 @@
-"""RobWE's client half: FedRep, with a private mark in the head and a slice in the body."""
+"""RobWE for a hand-written client."""
 
-from functools import partial
+import os
+from collections.abc import Sequence
+from typing import Any
 
-from torch import Tensor
+from torch import nn
 
-from fedseal.federation.messages import Broadcast, Phase, Upload
-from fedseal.federation.plain_client import FedRepClient
-from fedseal.models.weights import Weights
-from fedseal.registry.keys import Key
+from fedseal.federation.client_loop import ClientLoop
+from fedseal.federation.signatures import takes_settings
+from fedseal.models.calls import Inputs
+from fedseal.schemes.robwe.scheme import RobWE
 from fedseal.schemes.robwe.settings import RobWESettings
 
 
-class RobWEClientHalf(FedRepClient):
-    """Embeds both marks, by projection or by a term in the loss."""
+@takes_settings(RobWESettings)
+class RobWEClient(ClientLoop):
+    """One RobWE client: it keeps its private head and marks, and trains `model` in place.
+
+    The invitation carries the server's head and settings. A client chooses `bits`, `layers` and
+    `refit` for itself. Any other setting of its own is overruled, with a warning.
+
+    Args:
+        model: The client's own instance of the server's model.
+        example: A batch of inputs: a tensor, a tuple or a dict.
+        invitation: What the server's `invite` returned for this client.
+        folder: Gets the client's key, its head, and after the last broadcast its model. Given the
+            same folder again, it is the same client.
+        head: The names of the private modules. By default they are the server's.
+        head_epochs: How many epochs of a round train the head.
+        body_epochs: How many train the body.
+        preset: "default", or "paper" for the published steps in place of the defaults below.
+        **settings: Those of [robwe].
+
+    Attributes:
+        key_file: The path of the client's key, which is a secret and cannot be made again.
+        model_file: The path of its model, after the last broadcast.
+
+    Raises:
+        FedsealError: A setting is unknown or invalid, the invitation is damaged or is for another
+            model, or the key with which the client joined is missing from `folder`.
+    """
 
     def __init__(
         self,
-        key: Key,
-        head: Weights,
-        epochs: int,
-        head_epochs: int,
-        settings: RobWESettings,
-        false_bits: Tensor | None = None,
+        model: nn.Module,
+        example: Inputs,
+        *,
+        invitation: bytes,
+        folder: str | os.PathLike[str],
+        head: Sequence[str] | None = None,
+        head_epochs: int = 10,
+        body_epochs: int = 1,
+        preset: str = "default",
+        **settings: Any,
     ) -> None:
-        """A tamperer embeds `false_bits` in place of its slice's."""
-        assert key.client is not None and key.mark and key.slice
-        super().__init__(key.client, head, epochs, head_epochs, settings.refit == "all")
-        self._mark, self._slice, self._false_bits = key.mark, key.slice, false_bits
-        self._projects = settings.embedding == "projection"
-
-    def _phases(self) -> tuple[Phase, ...]:
-        if self._projects:
-            return super()._phases()
-        bits = self._slice.bits() if self._false_bits is None else self._false_bits
-        return (
-            Phase(
-                "head",
-                self._head_epochs,
-                partial(self._mark.loss, bits=self._mark.bits(), kind="bce"),
-            ),
-            Phase("body", self._epochs, partial(self._slice.loss, bits=bits, kind="bce")),
+        super().__init__(
+            RobWE(),
+            model,
+            example,
+            invitation=invitation,
+            folder=folder,
+            head=head,
+            head_epochs=head_epochs,
+            body_epochs=body_epochs,
+            preset=preset,
+            **settings,
         )
-
-    def _start(self, broadcast: Broadcast) -> Weights:
-        weights = super()._start(broadcast)
-        # The large first move comes before training, which then makes up for it.
-        if self._projects:
-            self._mark.project(weights)
-        return weights
-
-    def keep(self, trained: Weights) -> None:
-        super().keep(trained)
-        if self._projects:
-            self._mark.project(self._head)
-
-    def upload(self, round: int, trained: Weights, samples: float) -> Upload:
-        upload = super().upload(round, trained, samples)
-        if self._projects:
-            self._slice.project(upload.weights, self._false_bits)
-        return upload

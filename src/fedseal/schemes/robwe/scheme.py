@@ -1,13 +1,13 @@
 """RobWE as the drivers see it."""
 
 from fedseal.errors import FedsealError
-from fedseal.federation.messages import ClientHalf
+from fedseal.federation.client_half import ClientHalf
 from fedseal.federation.scheme import ClientInputs, Scheme, ServerInputs
 from fedseal.federation.server_half import ServerHalf
 from fedseal.registry.keys import Key, Secrets
 from fedseal.schemes.robwe import enrolment
-from fedseal.schemes.robwe.client import RobWEClientHalf
-from fedseal.schemes.robwe.server import RobWEServerHalf
+from fedseal.schemes.robwe.client_half import RobWEClientHalf
+from fedseal.schemes.robwe.server_half import RobWEServerHalf
 from fedseal.schemes.robwe.settings import PAPER, RobWESettings
 from fedseal.watermarks.weight_mark import WeightMark
 

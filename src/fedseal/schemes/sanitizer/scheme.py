@@ -60,7 +60,7 @@ class BackdooredImages(Scheme[SanitizerSettings]):
         return replace(layout, body=tuple(tensors_of(model)))
 
 
-class Sanitizer(BackdooredImages):
+class SanitizerScheme(BackdooredImages):
     """The server removes the clients' backdoors, and teaches the model a harmless key for each."""
 
     name = "sanitizer"
@@ -80,7 +80,7 @@ class Sanitizer(BackdooredImages):
         self, inputs: ServerInputs[SanitizerSettings], key: Key | None, issued: list[Key]
     ) -> ServerHalf:
         # Imported here, because a Flower node imports every scheme for each message.
-        from fedseal.schemes.sanitizer.server import SanitizerServerHalf
+        from fedseal.schemes.sanitizer.server_half import SanitizerServerHalf
 
         assert key
         return SanitizerServerHalf(inputs, key, issued)

@@ -14,7 +14,7 @@ from fedseal.federation.server_half import ServerHalf
 from fedseal.models.copying import copy_model
 from fedseal.models.weights import Weights, device_of, load_weights, weights_of
 from fedseal.schemes.sanitizer.pipeline import SanitizerPipeline
-from fedseal.schemes.sanitizer.server import SanitizerServerHalf
+from fedseal.schemes.sanitizer.server_half import SanitizerServerHalf
 from fedseal.simulation.experiment.backdoors import Backdoors, save_trigger
 from fedseal.simulation.experiment.directory import RunDirectory
 from fedseal.simulation.experiment.setup import SimulationSetup

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,13 @@ from fedseal.data.datasets import from_dataset
 from fedseal.errors import FedsealError
 from fedseal.federation.averaging import Aggregation
 from fedseal.federation.checkpoint import layout_kept_in
+from fedseal.federation.keywords import scheme_settings, screening_settings
 from fedseal.federation.scheme import Scheme, ServerInputs
 from fedseal.federation.server import Server
-from fedseal.loops.checks import require_clients
-from fedseal.loops.keywords import scheme_settings, screening_settings
 from fedseal.models.calls import Inputs
 from fedseal.registry.keys import Secrets
 from fedseal.registry.members import Names
+from fedseal.settings import MAX_CLIENTS
 
 GivenNames = Sequence[str] | Mapping[Any, str] | None
 
@@ -54,6 +55,11 @@ def open_server(
     server = Server(scheme, inputs, home, resume=resume, names=_by_party(names, clients))
     server.open()
     return server
+
+
+def require_clients(clients: int) -> None:
+    if not isinstance(clients, Integral) or not 1 <= clients <= MAX_CLIENTS:
+        raise FedsealError(f"clients must be a whole number from 1 to {MAX_CLIENTS}.")
 
 
 def _by_party(names: GivenNames, clients: int) -> Names:

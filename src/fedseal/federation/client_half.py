@@ -1,13 +1,32 @@
-"""Clients without marks, on which the marked ones build.
+"""What a client half does, and the halves without marks, on which the marked ones build.
 
 FedAvg: McMahan et al., Communication-Efficient Learning of Deep Networks from Decentralized Data.
 FedRep: Collins et al., Exploiting Shared Representations for Personalized Federated Learning.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 from fedseal.federation.messages import Broadcast, Phase, Plan, Upload
 from fedseal.models.weights import Weights
+
+
+class ClientHalf(Protocol):
+    """What a scheme computes on a client, apart from the training itself."""
+
+    def plan(self, broadcast: Broadcast) -> Plan: ...
+
+    def upload(self, round: int, trained: Weights, samples: float) -> Upload: ...
+
+    def last_plan(self, broadcast: Broadcast) -> Plan | None:
+        """Training on the final model that is never uploaded; `keep` takes its result."""
+
+    def keep(self, trained: Weights) -> None: ...
+
+    def private_weights(self) -> Weights: ...
+
+    def state(self) -> Any: ...
+
+    def load_state(self, state: Any) -> None: ...
 
 
 class FedAvgClient:

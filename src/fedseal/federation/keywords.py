@@ -1,4 +1,4 @@
-"""From the keywords of the loop classes to settings."""
+"""From the keywords of the public classes to settings."""
 
 import logging
 from collections.abc import Mapping
@@ -25,13 +25,8 @@ def screening_settings(given: Mapping[str, Any]) -> Screening:
     return Screening.checked({n: v for n, v in given.items() if n in Screening.model_fields})
 
 
-def client_settings(
-    scheme: Scheme[Any], invitation: Invitation, preset: str, given: Mapping[str, Any]
-) -> Settings:
+def client_settings(scheme: Scheme[Any], invitation: Invitation, own: Settings) -> Settings:
     """The invitation's settings, with the client's own choice of those that are private."""
-    own = scheme_settings(scheme, preset, given)
-    if invitation.settings is None:
-        return own
     chosen = own.model_dump(mode="json", include=own.model_fields_set)
     private = {name: chosen[name] for name in scheme.private_settings if name in chosen}
     agreed = scheme.settings_type.checked(invitation.settings | private)

@@ -1,4 +1,4 @@
-"""The API for people who keep their own loop."""
+"""RobWE for people who keep their own loop."""
 
 import copy
 from dataclasses import replace
@@ -13,7 +13,6 @@ import fedseal
 from fedseal import FedsealError
 from fedseal.registry.keys import load_key
 from fedseal.registry.registry import load_registry
-from fedseal.schemes.sanitizer import distilling, pipeline
 
 EXAMPLE = sample()[0][:2]
 
@@ -95,22 +94,6 @@ def test_misuse_is_named(tmp_path):
             misuse()
 
 
-def test_sanitizer_passes_good_uploads_on_and_leaves_bad_ones_out(tmp_path):
-    model, defence = build(), shares([50])["datasets"][0]
-    sanitizer = fedseal.Sanitizer(model, defence, clients=3, folder=tmp_path, recovery_steps=1)
-    sent = model.state_dict()
-    good = sent | {"1.weight": 1.1 * sent["1.weight"]}
-    kept = sanitizer.inspect(sent, [sent | {"1.bias": sent["1.bias"] / 0}, good, None])
-    assert list(kept) == [1]
-    assert_close(kept[1], good, 0)
-    resumed = fedseal.Sanitizer(model, defence, clients=3, folder=tmp_path, resume=True)
-    fresh = sent | {"1.weight": 1.2 * sent["1.weight"]}
-    assert list(resumed.inspect(sent, [fresh, good, None])) == [0]  # the second is a replay
-    normalised = shares([50], lambda images: images - 0.5)["datasets"][0]
-    with pytest.raises(FedsealError, match=r"in \[0, 1\]"):
-        fedseal.Sanitizer(model, normalised, clients=3, folder=tmp_path)
-
-
 def own_epoch(model):
     optimiser = torch.optim.SGD(model.parameters(), 0.05)
     for images, labels in zip(*(values[:200].split(20) for values in sample())):
@@ -158,27 +141,6 @@ def test_a_key_that_will_not_verify_is_an_error_at_the_end(tmp_path):
     assert client.model_file.exists()
 
 
-def test_sanitizer_books_no_upload_by_its_place_in_a_short_list(tmp_path, caplog):
-    model, defence = build(), shares([50])["datasets"][0]
-    sanitizer = fedseal.Sanitizer(model, defence, clients=3, folder=tmp_path, recovery_steps=1)
-    sent, before = model.state_dict(), stored_bytes(tmp_path)
-    upload = sent | {"1.weight": 1.1 * sent["1.weight"]}
-    with pytest.raises(FedsealError, match="dict by client number"):
-        sanitizer.inspect(sent, [upload])
-    assert stored_bytes(tmp_path) == before
-    assert list(sanitizer.inspect(sent, [None, None, upload])) == [2]
-    assert "left out" not in caplog.text
-
-
-def test_sanitizer_hands_out_no_model_in_which_a_key_is_unlearnt(tmp_path, monkeypatch):
-    for module in (pipeline, distilling):
-        monkeypatch.setattr(module, "default_steps", lambda _: 1)
-    model, defence = build(), shares([50])["datasets"][0]
-    with pytest.raises(FedsealError, match="relearning_steps above 3"):
-        fedseal.Sanitizer(model, defence, clients=2, folder=tmp_path).finish(model)
-    assert_close(model.state_dict(), build().state_dict(), 0)
-
-
 @pytest.mark.parametrize("witness", ["registry", "checkpoint"])
 def test_a_fingerprinted_federation_resumes_only_with_its_keeper(tmp_path, witness):
     def server_with(**options):
@@ -210,13 +172,9 @@ def test_a_restart_without_resume_loses_nothing(tmp_path):
     client.train(server.broadcast(), data)
     server.receive(client.upload())
     server.close_round()
-    options = {"clients": 1, "folder": tmp_path / "sanitizer", "recovery_steps": 1}
-    fedseal.Sanitizer(build(), data, **options).inspect(build().state_dict(), [])
     before = stored_bytes(tmp_path)
     with pytest.raises(FedsealError, match="resume=True"):
         enrolled(tmp_path / "robwe", build())
-    with pytest.raises(FedsealError, match="resume=True"):
-        fedseal.Sanitizer(build(), data, **options)
     assert stored_bytes(tmp_path) == before
 
 
@@ -228,9 +186,6 @@ def test_numpy_numbers_serve_as_ids_and_counts(tmp_path):
     client.train(server.broadcast(), data)
     server.receive(replace(client.upload(), client=zero, round=zero, samples=np.int32(7)))
     assert server.close_round()[0].accepted
-    sanitizer = fedseal.Sanitizer(build(), data, clients=1, folder=tmp_path / "b", recovery_steps=1)
-    sent = build().state_dict()
-    assert list(sanitizer.inspect(sent, {zero: sent | {"1.bias": sent["1.bias"] + 0.1}})) == [0]
 
 
 @pytest.mark.parametrize(("weighting", "share"), [(None, 0.5), ("samples", 0.1)])

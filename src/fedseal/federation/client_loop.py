@@ -1,4 +1,4 @@
-"""A client of any scheme that trains the user's own model in place."""
+"""Running a `Client` on the user's own model, which is trained in place."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -15,14 +15,16 @@ from fedseal.data.rows import Collate
 from fedseal.errors import CannotCheck, FedsealError
 from fedseal.federation.client import Client
 from fedseal.federation.frozen import FrozenTensors
-from fedseal.federation.invitation import Invitation
+from fedseal.federation.invitation import Invitation, read_invitation
+from fedseal.federation.keywords import client_settings, scheme_settings
 from fedseal.federation.messages import Broadcast, Phase, Plan, Upload
+from fedseal.federation.penalty import added_to_gradients
 from fedseal.federation.scheme import ClientInputs, Scheme
+from fedseal.federation.signatures import takes_settings
 from fedseal.federation.training import Job, Measure, Optimisation, Recipe, Trainer
-from fedseal.loops.keywords import client_settings
-from fedseal.loops.penalty import added_to_gradients
 from fedseal.models.calls import Inputs
 from fedseal.models.copying import copy_model
+from fedseal.models.heads import last_weight
 from fedseal.models.layout import Layout, set_part, within
 from fedseal.models.weights import (
     Weights,
@@ -34,20 +36,18 @@ from fedseal.models.weights import (
     weights_of,
 )
 from fedseal.registry.keys import Secrets
-from fedseal.schemes.catalogue import DEFAULT_SCHEME, scheme_named
 from fedseal.storage import pack, read_bytes, unpack, write_atomically, write_weights
 
 
-class LoopClient:
-    """Keeps one client's private head and marks, and trains `model` in place.
+class ClientLoop:
+    """Keeps one client's private head and marks, and trains `model` in place, under any scheme.
 
-    `example` is a batch of inputs. `folder` gets the client's key, its head, and after the last
-    broadcast its model; given the same folder again, it is the same client. The invitation
-    carries the server's head and settings. Of `settings`, only the private ones count.
+    The arguments after `scheme` are those of `RobWEClient`.
     """
 
     def __init__(
         self,
+        scheme: Scheme[Any],
         model: nn.Module,
         example: Inputs,
         *,
@@ -59,13 +59,18 @@ class LoopClient:
         preset: str = "default",
         **settings: Any,
     ) -> None:
-        invited, home = Invitation.from_bytes(invitation), Path(folder)
-        scheme = scheme_named(invited.scheme or DEFAULT_SCHEME)
-        own = client_settings(scheme, invited, preset, settings)
+        def own_last_weight() -> str:
+            return last_weight(scheme.layout(model, example, None, None).trained)
+
+        chosen, home = scheme_settings(scheme, preset, settings), Path(folder)
+        invited = read_invitation(invitation, chosen, head, own_last_weight)
+        if invited.scheme != scheme.name:
+            raise FedsealError(f"The invitation is for another scheme than {scheme.name}.")
+        agreed = client_settings(scheme, invited, chosen)
         self._model, self._example = model, example
         self._layout = layout = _layout(scheme, invited, model, example, head)
         start = weights_of(model, layout.head)
-        inputs = ClientInputs(invited, layout, start, own, body_epochs, head_epochs)
+        inputs = ClientInputs(invited, layout, start, agreed, body_epochs, head_epochs)
         self._client = Client(scheme, inputs, Secrets(home / "keys"))
         self.key_file = self._client.key_file
         self.model_file = home / "models" / f"client-{invited.client}.safetensors"
@@ -98,11 +103,25 @@ class LoopClient:
 
     @property
     def commitment(self) -> bytes:
-        """For the server's registry. It reveals nothing of the key."""
+        """The answer to the invitation, for the server's `register`. It reveals no secret."""
         return self._acceptance.to_bytes()
 
     def epochs(self, broadcast: Broadcast) -> Iterator[str]:
-        """Train one epoch for each item, "head" or "body". The other part is frozen meanwhile."""
+        """Load the broadcast's body, and go through a round's epochs, which you train.
+
+        After the last broadcast, the client's model is written to `model_file`.
+
+        Args:
+            broadcast: What the server sent.
+
+        Returns:
+            An iterator with an item for each epoch: "head" or "body", the part to train. The other
+            part is frozen meanwhile.
+
+        Raises:
+            FedsealError: The client is not registered, the broadcast is of another model, training
+                diverged, or the final model does not verify.
+        """
         plan, self._samples = self._begin(broadcast), None
         try:
             for self._phase in plan.phases:
@@ -123,15 +142,19 @@ class LoopClient:
         return added_to_gradients(phase.penalty, tensors, lambda: not self._adds_penalty)
 
     def penalty(self) -> Tensor:
-        """The marks' term of the loss under preset="paper", and otherwise zero.
+        """Give the marks' term of the loss, for a loop that must add it itself.
 
         A loop that never asks for it has its gradient added in each backward pass.
+
+        Returns:
+            The term under preset="paper", and otherwise zero.
         """
         self._adds_penalty = True
         if self._phase and self._phase.penalty:
             return self._phase.penalty(tensors_of(self._model))
         return torch.zeros((), device=device_of(self._model))
 
+    @takes_settings(Optimisation)
     def train(
         self,
         broadcast: Broadcast,
@@ -142,7 +165,20 @@ class LoopClient:
         collate_fn: Collate | None = None,
         **sgd: Any,
     ) -> None:
-        """In place of `epochs`, the built-in loop. `sgd` holds its settings from [federation]."""
+        """Train a round with the built-in loop, in place of `epochs`.
+
+        Args:
+            broadcast: What the server sent.
+            dataset: A torch Dataset of (input, target) pairs or of dicts.
+            seed: Decides the order of the examples, and dropout.
+            loss: A function of a batch's outputs and targets. By default it is the model's own
+                loss, or else cross-entropy.
+            collate_fn: Makes a batch of examples, as for a DataLoader.
+            **sgd: The settings of local training in [federation].
+
+        Raises:
+            FedsealError: A setting, the data or the loss is unusable, or as for `epochs`.
+        """
         recipe = Recipe(self._layout, self._example, Optimisation.checked(sgd), seed, loss=loss)
         any_targets = loss is not None or recipe.uses_own_loss
         data = from_dataset(dataset, collate_fn=collate_fn, any_targets=any_targets)
@@ -154,9 +190,16 @@ class LoopClient:
         self._end(broadcast)
 
     def upload(self, samples: int | None = None) -> Upload:
-        """The trained body with its slice. It holds no head, key or frozen tensor.
+        """Give the round's result, for the server's `receive`.
 
-        `samples` is the size of the client's data, if the server weights uploads by that.
+        Args:
+            samples: The size of the client's data, if the server weights uploads by that.
+
+        Returns:
+            The trained body with its slice. It holds no head, key or frozen tensor.
+
+        Raises:
+            FedsealError: The round's epochs are not finished, or the server needs `samples`.
         """
         if self._upload is None:
             raise FedsealError(
@@ -169,12 +212,30 @@ class LoopClient:
         return replace(self._upload, samples=counted)
 
     def marked_again(self, upload: Upload, body: Weights) -> Upload:
-        """The upload with a body that was clipped or given noise, which may have cost it bits."""
+        """Embed the slice again in a body that was clipped or given noise, which may cost it bits.
+
+        Args:
+            upload: What `upload` returned.
+            body: Its weights after that change.
+
+        Returns:
+            The upload to send in its place.
+        """
         weights = body | self._client.half.private_weights()
         return self._client.upload(upload.round, weights, upload.samples)
 
     def personalised(self, broadcast: Broadcast) -> Weights:
-        """The model's whole state, with the broadcast's body under this client's head."""
+        """Load a broadcast's body under this client's head, without training.
+
+        Args:
+            broadcast: What the server sent.
+
+        Returns:
+            The model's whole state_dict.
+
+        Raises:
+            FedsealError: The broadcast is of another model.
+        """
         load_weights(self._model, self._body_in(broadcast) | self._client.half.private_weights())
         return self._model.state_dict()
 
@@ -231,16 +292,6 @@ class LoopClient:
             )
 
 
-class RobWEClient(LoopClient):
-    """One RobWE client: it keeps its private head and marks, and trains `model` in place.
-
-    `example` is a batch of inputs. `folder` gets the client's key, its head, and after the last
-    broadcast its model; given the same folder again, it is the same client. The invitation
-    carries the server's head and settings. Of [robwe], a client chooses `bits`, `layers` and
-    `refit` for itself.
-    """
-
-
 def _layout(
     scheme: Scheme[Any],
     invitation: Invitation,
@@ -248,10 +299,8 @@ def _layout(
     example: Inputs,
     head: Sequence[str] | None,
 ) -> Layout:
-    if head is None and invitation.head is None:
-        head = scheme.layout(model, example, None, None).first_release_head
-    elif head is None:
+    if head is None:
         head, names = invitation.head, model.state_dict()
-        if not all(any(within(name, module) for name in names) for module in head or ()):
+        if not all(any(within(name, module) for name in names) for module in head):
             raise FedsealError("The invitation is for another model or head. Use the server's.")
     return scheme.layout(model, example, head, None)

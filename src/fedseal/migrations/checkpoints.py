@@ -1,0 +1,31 @@
+"""A server's checkpoint. The first release stored less in it, and in its loops only the half."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+State = dict[str, Any]
+
+
+def upgrade_checkpoint(stored: State) -> State:
+    """The checkpoint with the server half's state under "server"."""
+    return stored if "server" in stored else {"server": stored}
+
+
+def complete_checkpoint(
+    state: State, federation: bytes, clients: int, weights: Mapping[str, Tensor]
+) -> State:
+    """Fill in what the first release left out, from the server that resumes.
+
+    Beside an outside aggregator it stored no model. `weights` then stands in, and "has_model" is
+    false. Its clients were always sent the frozen tensors, so each is taken to lack them.
+    """
+    half = {"flagged": [], "moments": {}, "weights": weights} | state["server"]
+    left_out = {"federation": federation.hex(), "lacking_frozen": list(range(clients))}
+    return left_out | state | {"server": half, "has_model": "weights" in state["server"]}
+
+
+def frozen_tensors_in(state: State | None) -> dict[str, Tensor]:
+    """The first release had no file of frozen tensors, and kept them among the model's."""
+    return state["server"].get("weights", {}) if state else {}
