@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -130,12 +129,10 @@ def test_an_altered_entry_or_name_is_refused(tmp_path, change):
         fedseal.verify(model, own, registry=tmp_path / "registry.json")
 
 
-def test_a_version_1_registry_keeps_its_digest_when_it_is_gathered_again_and_grows(tmp_path):
+def test_a_version_1_registry_keeps_its_digest_when_it_grows(tmp_path):
     file = Path(shutil.copy(V1 / "registry.json", tmp_path))
     published = json.loads((V1 / "summary.json").read_text())["registry_digest"]
-    server, *clients = (load_key(V1 / f"keys/{n}.key") for n in ("server", "client-0", "client-1"))
-    start = StartingModel.of({"w": torch.ones(2)})
-    stored = Registry.gather(server, map(Commitment.to, clients), starting_model=start).save(file)
+    server, stored = load_key(V1 / "keys/server.key"), load_registry(file).save(file)
     assert stored.digest == published and file.read_bytes() == (V1 / "registry.json").read_bytes()
     late, model = member(2, server)
     stored.join(server, Commitment.to(late)).save(file)

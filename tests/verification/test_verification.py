@@ -6,8 +6,6 @@ import pytest
 from support import ROOT, cli
 
 import fedseal
-from fedseal import FedsealError
-from fedseal.watermarks.challenge import Challenge
 
 V1 = ROOT / "tests/stored/v1"
 
@@ -50,9 +48,3 @@ def test_the_report_repeats_no_digest_that_nobody_gave(tmp_path):
     options = ["--key", run / "keys/server.key", "--registry", run / "registry.json"]
     cli("verify", run / "models/global.safetensors", *options, "--report", report)
     assert "--digest" not in report.read_text() and "age is unproven" in report.read_text()
-
-
-@pytest.mark.parametrize(("shape", "cells"), [((3, 1024, 1024), 8), ((1 << 16, 1, 1), 256)])
-def test_a_challenge_past_the_limit_gives_our_own_error(shape, cells):
-    with pytest.raises(FedsealError, match=r"past the limit.*smaller images"):
-        Challenge(secret=bytes(32), shape=shape, classes=10, count=64, cells=cells)

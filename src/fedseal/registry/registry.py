@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Final, Self
 
 from pydantic import ValidationError
 
@@ -27,7 +27,7 @@ from fedseal.registry.record import MAX_STAMPS, RegistryRecord, statement
 from fedseal.storage import as_path, read_json, write_document
 
 MAX_REGISTRY_BYTES = 64 << 20
-VERSION = 2
+VERSION: Final = 2
 
 
 class Registry(RegistryRecord):
@@ -50,11 +50,11 @@ class Registry(RegistryRecord):
         if strangers := [client for client in names if client not in members.current]:
             raise FedsealError(f"A name was given for client {strangers[0]!r}, who has no key.")
         named = [client for client in members.current if client in names]
+        records = tuple(Institution(client=c, name=checked_name(names[c])) for c in named)
         draft = cls(
-            version=2,
+            version=VERSION,
             federation=server.federation,
-            institutions=tuple(Institution(client=c, name=checked_name(names[c])) for c in named)
-            or None,
+            institutions=records or None,
             starting_model=starting_model,
             commitments=founders,
         )
@@ -115,10 +115,7 @@ class Registry(RegistryRecord):
         return self.model_validate(own | changes | {"version": VERSION})
 
     def save(self, path: Path) -> "Registry":
-        """Returns what the file then holds. Nothing in it is ever replaced, only added to.
-
-        So the same founders gathered again give the stored registry, with its entries and stamps.
-        """
+        """Returns what the file then holds. Nothing in it is ever replaced, only added to."""
         stored = load_registry(path) if path.exists() else None
         merged = self if stored is None else self._merged_with(stored, path)
         if merged != stored:
@@ -127,24 +124,13 @@ class Registry(RegistryRecord):
 
     def _merged_with(self, stored: "Registry", path: Path) -> "Registry":
         shorter, longer = sorted((self, stored), key=lambda registry: len(registry.digests))
-        if shorter.digest in longer.digests:
-            stamps = tuple(dict.fromkeys((*(stored.stamps or ()), *(self.stamps or ())))) or None
-            return longer if stamps == longer.stamps else longer._with(stamps=stamps)
-        if self.entries or self.stamps or not stored._was_founded_by(self.commitments):
+        if shorter.digest not in longer.digests:
             raise FedsealError(
-                f"{path} commits to other keys than these. Restore any missing key files, or "
-                "start in a new folder."
+                f"{path} commits to other keys, names or changes than these. Restore any missing "
+                "key files, or start in a new folder."
             )
-        if self.institutions not in (None, stored.institutions):
-            raise FedsealError(
-                f"{path} names other institutions than these, and its digest may have been "
-                "published. Give the same names, or start in a new folder."
-            )
-        return stored
-
-    def _was_founded_by(self, founders: tuple[Commitment, ...]) -> bool:
-        pairs = zip(founders, self.commitments)
-        return len(founders) == len(self.commitments) and all(a.is_same_key(b) for a, b in pairs)
+        stamps = tuple(dict.fromkeys((*(stored.stamps or ()), *(self.stamps or ())))) or None
+        return longer if stamps == longer.stamps else longer._with(stamps=stamps)
 
 
 def load_registry(source: str | os.PathLike[str] | Registry) -> Registry:

@@ -192,16 +192,11 @@ class CommonMark(Record):
 
 
 def common_mark(
-    secret: bytes,
-    layers: Shapes,
-    clients: int,
-    bits: int | None,
-    bits_a_weight: float,
-    in_updates: bool = True,
+    secret: bytes, layers: Shapes, clients: int, bits: int | None, bits_a_weight: float
 ) -> CommonMark:
     """Slices in the last of the layers, reaching back until each has room."""
     wanted = min(_WEIGHTS_A_SLICE_BIT * (bits or USUAL_BITS), _MAX_SLICE_WEIGHTS // clients)
-    sites = _sites(layers, in_updates)
+    sites = _sites(layers, in_updates=True)
     for factors in filter(None, (site.factors for site in sites)):
         cells_a_row = factors.columns * (bits or USUAL_BITS)
         wanted = min(wanted, MAX_MATRIX_CELLS // cells_a_row * factors.rank)

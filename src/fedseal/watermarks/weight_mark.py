@@ -118,19 +118,19 @@ class _MatrixCache:
     """Matrices are expanded when needed, and only the most recent are kept."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[tuple[bytes, int], Tensor] = OrderedDict()
+        self._recent: OrderedDict[tuple[bytes, int], Tensor] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
     def get(self, seed: bytes, number: int, segment: Segment) -> Tensor:
         with self._lock:
-            matrix = self._kept.pop((seed, number), None)
+            matrix = self._recent.pop((seed, number), None)
             if matrix is None:
                 matrix = expansion.normal(seed, f"matrix/{number}", (segment.bits, segment.size))
                 self._bytes += matrix.nbytes
-            while self._bytes > _CACHE_BYTES and self._kept:
-                self._bytes -= self._kept.popitem(last=False)[1].nbytes
-            self._kept[seed, number] = matrix
+            while self._bytes > _CACHE_BYTES and self._recent:
+                self._bytes -= self._recent.popitem(last=False)[1].nbytes
+            self._recent[seed, number] = matrix
             return matrix
 
 

@@ -1,0 +1,1 @@
+from notary import authorities, authority  # noqa: F401
