@@ -13,12 +13,12 @@ from query_tracing import Trial, arguments
 from torch import nn
 from torch.nn import functional as F
 
-from fedseal.fingerprints.queries.inputs import rows_of
 from fedseal.models.architectures import ResNet18
 from fedseal.models.calls import call
 from fedseal.models.weights import logits, predict
 from fedseal.simulation.data.reading import Reading
 from fedseal.simulation.data.sources import load
+from fedseal.suspects.batches import rows_of
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from texts import labelled_sentences

@@ -132,6 +132,6 @@ def test_one_score_for_two_classes(challenged, answer):
 def test_raw_answers_to_named_inputs():
     suspect = open_suspect(lambda tokens, mask: {"sum": (tokens * mask).sum(1) / 2, "all": tokens})
     tokens = torch.arange(210).view(70, 3)
-    answers = suspect.answers({"tokens": tokens, "mask": torch.ones(70, 3)})
+    answers = suspect.queryable.answers({"tokens": tokens, "mask": torch.ones(70, 3)})
     assert answers["sum"].tolist() == (tokens.sum(1) / 2).tolist()
-    assert answers["all"].tolist() == tokens.tolist() and suspect.inputs_sent == 70
+    assert answers["all"].tolist() == tokens.tolist()

@@ -12,7 +12,7 @@ from fedseal.fingerprints.by_keys import trace_keys
 from fedseal.fingerprints.by_weights import trace_weights
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.history import History, history_of
-from fedseal.fingerprints.queries import QueryOptions, is_only_answers, trace_queries
+from fedseal.fingerprints.queries import QueryOptions, trace_queries
 from fedseal.fingerprints.result import Trace
 from fedseal.registry.registry import Registry, load_registry
 from fedseal.suspects.opening import Source, open_suspect
@@ -73,12 +73,10 @@ def trace(
 
 def trace_history(suspect: Source, history: History, options: QueryOptions) -> Trace:
     """The one test of fingerprints, which `trace`, `claim` and `judge` all run."""
-    opened = (
-        None if is_only_answers(suspect) else open_suspect(suspect, options.timeout, options.base)
-    )
+    opened = open_suspect(suspect, options.timeout, options.base)
     try:
-        if opened is None or opened.weights is None:
-            found = trace_queries(suspect, history, options)
+        if opened.weights is None:
+            found = trace_queries(opened, history, options)
         else:
             found = _by_weights_then_queries(opened, history, options)
     except CannotCheck as error:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,25 +11,12 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
+from fedseal.models.calls import Inputs
+from fedseal.suspects.batches import count_of, first_input, rows_of
 
 BATCH = 32
 CHANGED_FORM = "The suspect's answers changed their form from one batch to the next."
-Inputs = Tensor | tuple[Tensor, ...] | Mapping[str, Tensor]
 Outputs = dict[str, np.ndarray]
-
-
-def each_input(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
-    if isinstance(inputs, Tensor):
-        return change(inputs)
-    if isinstance(inputs, Mapping):
-        return {name: change(tensor) for name, tensor in inputs.items()}
-    return tuple(map(change, inputs))
-
-
-def first_input(inputs: Inputs) -> Tensor:
-    if isinstance(inputs, Tensor):
-        return inputs
-    return next(iter(inputs.values() if isinstance(inputs, Mapping) else inputs))
 
 
 class BatchTooLarge(CannotCheck):
@@ -40,7 +27,6 @@ class Queryable(ABC):
     """A model of which only the answers are seen."""
 
     batch = BATCH
-    inputs_sent = 0
 
     @abstractmethod
     def infer(self, inputs: Inputs) -> Any:
@@ -51,7 +37,7 @@ class Queryable(ABC):
 
     def answers(self, inputs: Inputs) -> Outputs:
         """Each output that has a row for every input, in the model's order."""
-        total, fixed = len(first_input(inputs)), self.fixed_batch()
+        total, fixed = count_of(inputs), self.fixed_batch()
         if fixed and fixed * first_input(inputs)[0].numel() > 1 << 28:
             raise CannotCheck(f"The suspect wants {fixed} inputs at once, which is too many.")
         replies, done = [], 0
@@ -61,7 +47,7 @@ class Queryable(ABC):
             count = min(fixed, left) if fixed else math.ceil(left / math.ceil(left / self.batch))
             rows = done + torch.arange(fixed or count) % count  # a fixed batch is filled up
             try:
-                reply = self.infer(each_input(inputs, lambda tensor: tensor[rows]))  # noqa: B023
+                reply = self.infer(rows_of(inputs, rows))
             except BatchTooLarge:
                 self.batch = max(1, count // 4)
                 continue
@@ -72,7 +58,6 @@ class Queryable(ABC):
                     "of scores each."
                 )
             replies.append({place: array[:count] for place, array in found.items()})
-            self.inputs_sent += count
             done += count
         return _joined(replies)
 

@@ -11,7 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
-from fedseal.suspects.answers import BatchTooLarge, Inputs, Queryable, first_input
+from fedseal.models.calls import Inputs
+from fedseal.suspects.answers import BatchTooLarge, Queryable
+from fedseal.suspects.batches import first_input
 from fedseal.suspects.connection import Connection, Refused, Reply
 from fedseal.suspects.signature import (
     DeclaredInput,
@@ -32,14 +34,26 @@ _TYPES = {
 _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
+def names_a_model(connection: Connection) -> bool:
+    return bool(re.search("/models/[^/]+", connection.path.removesuffix("/infer")))
+
+
+def no_model_in(connection: Connection) -> str:
+    return f"{_address(connection)} names no model. Write it as .../v2/models/NAME."
+
+
+def _address(connection: Connection) -> str:
+    return connection.name.rstrip("/").removesuffix("/infer")
+
+
 class Endpoint(Queryable):
     """One model on an inference server."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self.name = connection, connection.name.rstrip("/").removesuffix("/infer")
+        if not names_a_model(connection):
+            raise CannotCheck(no_model_in(connection))
+        self._connection, self.name = connection, _address(connection)
         self._path = connection.path.removesuffix("/infer")
-        if not re.search("/models/[^/]+", self._path):
-            raise CannotCheck(f"{self.name} names no model. Write it as .../v2/models/NAME.")
 
     @cached_property
     def _metadata(self) -> Any:

@@ -1,15 +1,17 @@
 """A suspect that is a Python function or module."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedseal.errors import CannotCheck, FedsealError, first_line
 from fedseal.models.build import import_named
+from fedseal.models.calls import Inputs, call, map_tensors
 from fedseal.models.weights import device_of
-from fedseal.suspects.answers import Inputs, Queryable, each_input, first_input
+from fedseal.suspects.answers import Queryable
+from fedseal.suspects.batches import first_input
 
 
 class Function(Queryable):
@@ -24,7 +26,9 @@ class Function(Queryable):
             return self._call(inputs)
         floats = (tensor.dtype for tensor in model.parameters() if tensor.is_floating_point())
         dtype, device = next(floats, None), device_of(model)
-        moved = each_input(inputs, lambda t: t.to(device, dtype if t.is_floating_point() else None))
+        moved = map_tensors(
+            lambda t: t.to(device, dtype if t.is_floating_point() else None), inputs
+        )
         modes = {module: module.training for module in model.modules()}
         try:
             model.eval()
@@ -35,9 +39,7 @@ class Function(Queryable):
 
     def _call(self, inputs: Inputs) -> Any:
         try:
-            if isinstance(inputs, Mapping):
-                return self._function(**inputs)
-            return self._function(inputs) if isinstance(inputs, Tensor) else self._function(*inputs)
+            return call(self._function, inputs)
         except Exception as error:  # the user's code may raise anything
             raise CannotCheck(
                 f"The suspect failed on inputs of shape {tuple(first_input(inputs).shape[1:])} "

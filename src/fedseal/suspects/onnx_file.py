@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from fedseal.errors import CannotCheck, first_line, needs_extra
-from fedseal.suspects.answers import Inputs, Queryable
+from fedseal.models.calls import Inputs
+from fedseal.suspects.answers import Queryable
 from fedseal.suspects.signature import (
     DeclaredInput,
     declared_shape,

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
-from fedseal.suspects.answers import Inputs, first_input
+from fedseal.models.calls import Inputs
+from fedseal.suspects.batches import first_input
 
 _FILLED_IN = {"attention_mask": torch.ones_like, "token_type_ids": torch.zeros_like}
 

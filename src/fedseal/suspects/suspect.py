@@ -14,7 +14,7 @@ from fedseal.formats.stored_model import StoredModel, hash_of_files
 from fedseal.formats.weight_set import WeightSet
 from fedseal.models.build import BUILT_IN
 from fedseal.models.weights import load_weights
-from fedseal.suspects.answers import Inputs, Outputs, Queryable
+from fedseal.suspects.answers import Queryable
 from fedseal.suspects.building import Model, build_model, float_shapes
 from fedseal.suspects.functions import Function
 
@@ -23,6 +23,9 @@ Found = TypeVar("Found")
 
 class Suspect:
     """A model under examination: weights to read, something to query, or both."""
+
+    is_named = True
+    """Whether its name tells it from other suspects, as a path or a URL does."""
 
     def __init__(
         self,
@@ -100,16 +103,6 @@ class Suspect:
     @property
     def can_be_queried(self) -> bool:
         return self.queryable is not None
-
-    @property
-    def inputs_sent(self) -> int:
-        return self.queryable.inputs_sent if self.queryable else 0
-
-    def answers(self, inputs: Inputs) -> Outputs:
-        """Every output, with a row for each input. Floats are float64, and may be NaN."""
-        if self.queryable is None:
-            raise CannotCheck(f"{self.name} holds only weights. Name its model with --model.")
-        return self.queryable.answers(inputs)
 
     def runnable(
         self, model: Model | None, shape: tuple[int, ...] | None = None, classes: int | None = None

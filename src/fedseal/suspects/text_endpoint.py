@@ -17,7 +17,7 @@ _BAD_REQUEST = (400, 422)
 
 def is_text_url(url: str) -> bool:
     """An Open Inference URL names its model, and an OpenAI-compatible one does not."""
-    return bool(re.match("https?://", url, re.IGNORECASE)) and "/v2/" not in url.partition("?")[0]
+    return "/v2/" not in url.partition("?")[0]
 
 
 class TextEndpoint:

@@ -73,6 +73,6 @@ def examine_suspect(
     timeout: float,
     base: Source | None = None,
 ) -> Examination:
-    refuse_key_text(suspect, reference, model, base)
+    refuse_key_text(model)
     own_copy, public = (None if s is None else open_suspect(s) for s in (reference, base))
     return Examination(open_suspect(suspect, timeout), own_copy, model, public)

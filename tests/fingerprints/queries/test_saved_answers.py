@@ -11,8 +11,8 @@ from support import cli
 
 import fedseal
 from fedseal import CannotCheck
-from fedseal.fingerprints.queries.answer_kinds import SCORES, TEXTS
-from fedseal.fingerprints.queries.transcript import Transcript
+from fedseal.suspects.transcripts.answer_kinds import SCORES, TEXTS
+from fedseal.suspects.transcripts.transcript import Transcript
 
 
 class Tracer:

@@ -1,6 +1,6 @@
 """Reading fingerprints from a suspect's answers: scores, labels or generated text."""
 
 from fedseal.fingerprints.queries.by_queries import trace_queries
-from fedseal.fingerprints.queries.opening import QueryOptions, is_only_answers
+from fedseal.fingerprints.queries.opening import QueryOptions
 
-__all__ = ["QueryOptions", "is_only_answers", "trace_queries"]
+__all__ = ["QueryOptions", "trace_queries"]

@@ -10,7 +10,7 @@ from fedseal.fingerprints.queries.inquiry import Inquiry
 from fedseal.fingerprints.queries.opening import QueryOptions, open_inquiry
 from fedseal.fingerprints.result import SUPPLIED_NOTE, Trace
 from fedseal.fingerprints.unrecorded_mean import perhaps_senders
-from fedseal.suspects.opening import Source
+from fedseal.suspects.suspect import Suspect
 
 _CLEAR = 12.0
 """Past this score a result is conclusive, and a colluder with an equal share has shown too."""
@@ -18,7 +18,7 @@ _NOTABLE = 0.01
 
 
 def trace_queries(
-    suspect: Source, history: History, options: QueryOptions, methods: int = 1
+    suspect: Suspect, history: History, options: QueryOptions, methods: int = 1
 ) -> Trace:
     """`methods` counts the ways, this one included, in which the suspect was tested."""
     latest = history.issued[-1]

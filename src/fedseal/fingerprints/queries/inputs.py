@@ -4,7 +4,7 @@ Random inputs reveal more than real ones. They differ more from each other, and 
 changes the answers to them less, compared with what the offset changes.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,35 +12,14 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
-from fedseal.fingerprints.queries.surrogate import BATCH
 from fedseal.models.calls import Inputs, map_tensors, tensors_in
-from fedseal.suspects.answers import first_input
+from fedseal.suspects.batches import count_of, joined, rows_of, slices
 
 _BRIGHT_SHARE = 0.15
 _ENOUGH_FOR_COLUMNS = 8
 _NEWTON_STEPS = 3
 _CANDIDATES_PER_TIE = 4
 _WORDS_PER_TEXT = 6
-
-
-def count_of(inputs: Inputs) -> int:
-    return len(first_input(inputs))
-
-
-def rows_of(inputs: Inputs, rows: slice | Tensor) -> Inputs:
-    return map_tensors(lambda tensor: tensor[rows], inputs)
-
-
-def slices(count: int, size: int = BATCH) -> Iterator[slice]:
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
-
-
-def joined(batches: Sequence[Inputs]) -> Inputs:
-    if isinstance(batches[0], Tensor):
-        return torch.cat(list(batches))
-    if isinstance(batches[0], Mapping):
-        return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
-    return tuple(torch.cat(parts) for parts in zip(*batches))
 
 
 def as_batch(examples: Any) -> Inputs:

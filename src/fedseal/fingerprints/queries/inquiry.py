@@ -1,13 +1,10 @@
 """What tracing needs from a suspect's answers, whatever their kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from pathlib import Path
 
 from fedseal.fingerprints.queries.surrogate import Surrogate
 from fedseal.models.weights import Weights
-
-Progress = Callable[[str, int, int], None]
 
 
 class Inquiry(ABC):

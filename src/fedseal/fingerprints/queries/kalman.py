@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.linalg import cholesky, solve_triangular
 from torch.nn import functional as F
 
-from fedseal.fingerprints.queries.inputs import count_of, rows_of, slices
 from fedseal.fingerprints.queries.refit import Block, Refit, gradient
 from fedseal.fingerprints.queries.surrogate import Surrogate
 from fedseal.models.calls import Inputs
 from fedseal.models.weights import Weights
 from fedseal.randomness import generator
+from fedseal.suspects.batches import count_of, rows_of, slices
 
 _SKETCH = 8192
 _MEMORY = 1024

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
-from fedseal.fingerprints.queries.inputs import count_of, rows_of, slices
 from fedseal.fingerprints.queries.surrogate import Surrogate
 from fedseal.models.calls import Inputs
 from fedseal.models.weights import Weights
 from fedseal.randomness import generator
+from fedseal.suspects.batches import count_of, rows_of, slices
 
 _STEPS = 16
 _DECOYS = 12

@@ -8,24 +8,20 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.errors import CannotCheck
-from fedseal.fingerprints.queries.answer_forms import Answers, column_means, form_of
-from fedseal.fingerprints.queries.answer_kinds import ScoreRow, single_inputs, stacked
-from fedseal.fingerprints.queries.inputs import (
-    count_of,
-    random_inputs,
-    rows_of,
-    slices,
-    tied_inputs,
-)
+from fedseal.fingerprints.queries.inputs import random_inputs, tied_inputs
 from fedseal.fingerprints.queries.inquiry import Inquiry, doubling
 from fedseal.fingerprints.queries.kalman import KalmanRefit
-from fedseal.fingerprints.queries.preparations import preparation_of
 from fedseal.fingerprints.queries.refit import Block, LeastSquaresRefit, Refit
 from fedseal.fingerprints.queries.surrogate import Surrogate
-from fedseal.fingerprints.queries.transcript import Transcript
 from fedseal.models.calls import Inputs, tensors_in
 from fedseal.models.weights import Weights
 from fedseal.randomness import generator
+from fedseal.suspects.answer_forms.rows import Answers
+from fedseal.suspects.answer_forms.scores import column_means, form_of
+from fedseal.suspects.batches import count_of, rows_of, slices
+from fedseal.suspects.preparations import preparation_of
+from fedseal.suspects.transcripts.answer_kinds import ScoreRow, single_inputs, stacked
+from fedseal.suspects.transcripts.transcript import Transcript
 
 _FIRST_QUERIES = 32
 _FIRST_TEST_POINT = 125

@@ -16,8 +16,6 @@ from fedseal.formats.matching import find_copies
 from fedseal.models.calls import Inputs, call, describe, map_tensors
 from fedseal.models.weights import Weights, device_of, logits, tensors_of
 
-BATCH = 64
-
 
 def names_in(module: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, str]:
     """For each of the module's tensors that the weights hold, its name in the weights."""

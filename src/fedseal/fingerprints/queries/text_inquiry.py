@@ -16,9 +16,9 @@ from fedseal.fingerprints.queries.tokens import (
     passages_of,
     random_prompts,
 )
-from fedseal.fingerprints.queries.transcript import Transcript
 from fedseal.models.weights import Weights
 from fedseal.suspects.text import Completion
+from fedseal.suspects.transcripts.transcript import Transcript
 
 DEFAULT_PROMPTS = 500
 _FIRST_PROMPTS = 12

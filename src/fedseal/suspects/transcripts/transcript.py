@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any, Generic
 
 from fedseal.errors import CannotCheck
-from fedseal.fingerprints.queries.answer_kinds import AnswerKind, Exchange
-from fedseal.fingerprints.queries.inputs import slices
-from fedseal.fingerprints.queries.inquiry import Progress
-from fedseal.fingerprints.queries.origin import Origin
-from fedseal.fingerprints.queries.saving import (
+from fedseal.suspects.batches import slices
+from fedseal.suspects.transcripts.answer_kinds import AnswerKind, Exchange
+from fedseal.suspects.transcripts.origin import Origin
+from fedseal.suspects.transcripts.saving import (
     Places,
     is_unfinished,
     mark_finished,
     mark_unfinished,
 )
 
+Progress = Callable[[str, int, int], None]
+"""It is called with a stage's name, how much of it is done, and its total."""
 log = logging.getLogger("fedseal")
 _FEWEST_REPEATS = 4
 _REPEATS_PER_ROOT = 5

@@ -8,18 +8,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.errors import CannotCheck
+from fedseal.suspects.answer_forms.rows import (
+    Answers,
+    are_probabilities,
+    are_rankings,
+    are_whole,
+    flat,
+)
 
-Answers = dict[str, Tensor]
-_MOST_COLUMNS = 1 << 14
 _USUAL_ERROR = 0.05
 """In logits. A rounded probability counts fully when it is more precise than this."""
 _TINY = 1e-30
-
-
-def flat(outputs: Tensor) -> Tensor:
-    """One row for each input. Of a very wide output, evenly spaced columns are enough."""
-    rows = outputs.reshape(len(outputs), -1)
-    return rows[:, :: -(-rows.shape[1] // _MOST_COLUMNS)]
 
 
 def class_scores(outputs: Tensor) -> Tensor:
@@ -28,12 +27,8 @@ def class_scores(outputs: Tensor) -> Tensor:
     return F.pad(rows, (1, 0)) if rows.shape[1] == 1 else rows
 
 
-def _are_probabilities(rows: Tensor) -> bool:
-    return bool((rows >= 0).all() and (rows <= 1).all())
-
-
 def _is_distribution(rows: Tensor) -> bool:
-    return rows.shape[1] > 1 and _are_probabilities(rows) and bool((rows.sum(1) < 1.06).all())
+    return rows.shape[1] > 1 and are_probabilities(rows) and bool((rows.sum(1) < 1.06).all())
 
 
 @dataclass(frozen=True)
@@ -118,7 +113,7 @@ def column_means(rows: Tensor, weights: Tensor) -> Tensor:
 def form_of(answers: Answers, outputs: Tensor) -> AnswerForm:
     """The reading of the first answers that agrees best with the model's `outputs` for them."""
     own = flat(outputs)
-    squashed = _are_probabilities(own)
+    squashed = are_probabilities(own)
     labels = {name for name, rows in answers.items() if _are_classes(flat(rows), own.shape[1])}
     forms = [
         AnswerForm(name, link, own.shape[1], ranks, _rounding(answers[name]), squashed)
@@ -151,11 +146,10 @@ def _is_one_hot(rows: Tensor) -> bool:
 
 def _are_classes(rows: Tensor, classes: int) -> bool:
     """A label, or the best few in order. Other whole numbers are scores."""
-    if not torch.equal(rows, rows.round()):
-        return False
-    are_distinct = bool(rows.sort(1).values.diff(dim=1).all())
-    in_range = bool((rows >= 0).all() and (rows < classes).all())
-    return rows.shape[1] == 1 or _is_one_hot(rows) or (are_distinct and in_range)
+    if rows.shape[1] == 1:
+        return are_whole(rows)
+    is_full_ranking = are_rankings(rows.cpu().numpy(), classes - 1) and bool(rows.min() >= 0)
+    return _is_one_hot(rows) or is_full_ranking
 
 
 def _are_ranks(ranks: Tensor, scores: Tensor, own: Tensor) -> bool:
@@ -164,7 +158,7 @@ def _are_ranks(ranks: Tensor, scores: Tensor, own: Tensor) -> bool:
 
 def _links(rows: Tensor, are_best_few: bool) -> Iterator[str]:
     given = rows.nan_to_num(0, 0, 0)
-    if _are_probabilities(given):
+    if are_probabilities(given):
         if _is_distribution(given) or are_best_few:
             yield "softmax"
         yield "sigmoid"

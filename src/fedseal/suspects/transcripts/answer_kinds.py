@@ -12,13 +12,13 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from fedseal.errors import CannotCheck
-from fedseal.fingerprints.queries.answer_forms import Answers, flat
-from fedseal.fingerprints.queries.inputs import count_of, joined, rows_of, slices
-from fedseal.fingerprints.queries.origin import Origin
 from fedseal.models.calls import Inputs, tensors_in
 from fedseal.storage import pack, read_bytes, unpack, write_atomically
+from fedseal.suspects.answer_forms.rows import Answers, are_probabilities, flat
 from fedseal.suspects.answers import BATCH, CHANGED_FORM, Outputs
+from fedseal.suspects.batches import count_of, joined, rows_of, slices
 from fedseal.suspects.text import Completion, read_lines
+from fedseal.suspects.transcripts.origin import Origin
 
 Exchange = TypeVar("Exchange")
 """One query with its answer."""
@@ -99,12 +99,15 @@ class Scores(AnswerKind[ScoreRow]):
     def are_saved_in(self, path: Path) -> bool:
         return _batch_file(path, 0).exists()
 
+    def files_in(self, path: Path) -> list[Path]:
+        return sorted(path.glob("batch-*.safetensors"))
+
     def check_path(self, path: Path) -> None:
         if path.is_file() or path.suffix.lower() == Texts.suffix:
             raise CannotCheck(f"Scores are saved in a folder. Give one as --answers, not {path}.")
 
     def read(self, path: Path, was_stopped: bool) -> Iterator[tuple[Origin | None, list[ScoreRow]]]:
-        for number in range(len(list(path.glob("batch-*.safetensors")))):
+        for number in range(len(self.files_in(path))):
             if not (file := _batch_file(path, number)).exists():
                 raise CannotCheck(f"The saved answers lack {file}.")
             saved = unpack(read_bytes(file, "file of answers"), str(file))
@@ -137,7 +140,7 @@ class Scores(AnswerKind[ScoreRow]):
         answers = stacked(again)[1]
         for name, before in stacked(saved)[1].items():
             now = answers[name]
-            if ((before >= 0) & (before <= 1)).all():  # tiny probabilities are evidence too
+            if are_probabilities(before):  # tiny probabilities are evidence too
                 before, now = before.log(), now.log()
             # The tolerance follows how answers vary with the input, whatever their common level.
             spread = float(before.nan_to_num(0, 0, 0).std(0, correction=0).median())

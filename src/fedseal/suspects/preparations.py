@@ -8,11 +8,21 @@ from torch import Tensor
 
 from fedseal.models.calls import Inputs
 
+BYTE_SCALE = 255.0
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _CLOSE_ENOUGH = 0.01
 _MOST_DISAGREEMENT = 0.3
 """If even the best preparation leaves more, something else differs, such as the last layer."""
+
+
+def has_colours(images: Tensor) -> bool:
+    return images.shape[1] in (3, 4)
+
+
+def as_bgr(images: Tensor) -> Tensor:
+    """The colours in OpenCV's order. An alpha channel stays last."""
+    return torch.cat([images[:, :3].flip(1), images[:, 3:]], 1)
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,7 @@ class Preparation:
             return inputs
         assert isinstance(inputs, Tensor)
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
-        return (self.scale * (inputs.flip(1) if self.is_bgr else inputs) - mean) / std
+        return (self.scale * (as_bgr(inputs) if self.is_bgr else inputs) - mean) / std
 
 
 def preparation_of(inputs: Inputs, disagreement: Callable[[Inputs], float]) -> Preparation:
@@ -41,12 +51,12 @@ def preparation_of(inputs: Inputs, disagreement: Callable[[Inputs], float]) -> P
         return Preparation()
     if (unprepared := disagreement(inputs)) < _CLOSE_ENOUGH:
         return Preparation()
-    has_colours = inputs.shape[1] == 3
-    statistics = [((0.0,), (1.0,)), ((0.5,), (0.5,)), *((_IMAGENET, _CLIP) if has_colours else ())]
-    other_scale = 1 / 255 if inputs.max() > 16 else 255.0
+    is_rgb = inputs.shape[1] == 3
+    statistics = [((0.0,), (1.0,)), ((0.5,), (0.5,)), *((_IMAGENET, _CLIP) if is_rgb else ())]
+    other_scale = 1 / BYTE_SCALE if inputs.max() > 16 else BYTE_SCALE
     found = {
         (preparation := Preparation(is_bgr, scale, mean, std)): disagreement(preparation(inputs))
-        for is_bgr in ((False, True) if has_colours else (False,))
+        for is_bgr in ((False, True) if is_rgb else (False,))
         for mean, std in statistics
         for scale in ((1.0, other_scale) if other_scale < 1 or mean == (0.0,) else (1.0,))
     }
