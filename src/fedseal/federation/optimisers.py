@@ -34,17 +34,6 @@ class Optimisation(Settings):
     """FedProx's pull toward the model that was received."""
 
 
-Factors = list[tuple[Tensor, Tensor]]
-
-
-def factors_wanted_for(weight: Tensor) -> Factors | None:
-    """Where a layer may put its weight's gradient as two matrices, in place of their product.
-
-    SGD can add such a product without storing it, which saves a wide layer most of its time.
-    """
-    return getattr(weight, "gradient_factors", None)
-
-
 class LocalOptimiser:
     """Steps some parameters through one phase. FedProx pulls only those that are `shared`.
 
@@ -66,11 +55,6 @@ class LocalOptimiser:
             at: self._exact[at].clone() for at, p in enumerate(parameters) if id(p) in pulled
         }
         self._velocity: dict[int, Tensor] = {}
-        self._factors: dict[int, Factors] = {}
-        for at, parameter in enumerate(parameters):
-            if fused and settings.optimizer == "sgd" and not settings.proximal:
-                self._factors[at] = []
-            vars(parameter)["gradient_factors"] = self._factors.get(at)
         self._moments: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
     def step(self, loss: Tensor) -> None:
@@ -78,13 +62,8 @@ class LocalOptimiser:
             return
         for parameter in self._parameters:
             parameter.grad = None
-        for factors in self._factors.values():
-            factors.clear()
         loss.backward()
         with torch.no_grad():
-            for at, factors in self._factors.items():
-                if factors:
-                    self._descend_by_factors(at, factors)
             gradients = {
                 at: self._gradient(at, parameter.grad)
                 for at, parameter in enumerate(self._parameters)
@@ -103,23 +82,6 @@ class LocalOptimiser:
         if at in self._anchors:
             gradient.add_(self._exact[at] - self._anchors[at], alpha=self._settings.proximal)
         return gradient
-
-    def _descend_by_factors(self, at: int, factors: Factors) -> None:
-        settings, parameter, weight = self._settings, self._parameters[at], self._exact[at]
-        if len(factors) > 1 or parameter.grad is not None:  # the weight has several uses
-            for left, right in factors:
-                so_far = torch.zeros_like(weight) if parameter.grad is None else parameter.grad
-                parameter.grad = so_far.addmm_(left, right)
-        elif settings.momentum:
-            if at not in self._velocity:
-                self._velocity[at] = torch.zeros_like(weight)
-            velocity = self._velocity[at].addmm_(*factors[0], beta=settings.momentum)
-            if settings.weight_decay:
-                velocity.add_(weight, alpha=settings.weight_decay)
-            weight.add_(velocity, alpha=-settings.lr)
-        else:
-            kept = 1 - settings.lr * settings.weight_decay
-            weight.addmm_(*factors[0], beta=kept, alpha=-settings.lr)
 
     def _adamw(self, gradients: dict[int, Tensor]) -> None:
         for at in gradients.keys() - self._moments.keys():

@@ -175,7 +175,7 @@ def test_an_own_loss_keeps_the_threads_and_the_cached_features(two_threads):
     assert "loss" in why_not_stacked(model, setup.recipe)
 
 
-def test_the_full_width_cnn_with_every_faster_layer(monkeypatch):
+def test_the_full_width_cnn_with_winograds_convolution(monkeypatch):
     monkeypatch.setattr(cpu_layers, "is_intel", lambda: True)
     torch.manual_seed(0)
     setup, jobs = plain_jobs(CNN((1, 28, 28), 10), [(Phase("head", 1), Phase("body", 1))])
