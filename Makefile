@@ -3,7 +3,7 @@ BIN = .venv/bin
 # Compiling every installed module takes minutes, so Python caches those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint
+.PHONY: demo test test-quick lint reference
 
 demo: .venv/.installed
 	$(BIN)/fedseal demo
@@ -19,6 +19,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/.installed-dev
+	$(BIN)/python scripts/reference.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -7,7 +7,7 @@ import torch
 from fedseal.schemes.sanitizer.recovery import Search
 from fedseal.watermarks.triggers import Trigger
 
-# The bar for a report, in log-odds an upload. docs/sanitizer.md gives its false alarms.
+# The bar for a report, in log-odds an upload. docs/benchmarks/sanitizer.md counts false alarms.
 _LEAST_EXCESS, _EXCESS_A_PIXEL, _MOST_EXCESS = 0.9, 0.1, 6.5
 # Averaged statistics make the sent model's log-odds swing from round to round.
 _LEAST_WITH_BATCH_NORM = 2.0

@@ -1,4 +1,4 @@
-"""The settings of simulated clients' backdoors. docs/settings.md explains them."""
+"""The settings of simulated clients' backdoors. docs/reference/settings.md explains them."""
 
 from typing import Any, Literal, Self, get_args
 

@@ -1,4 +1,4 @@
-"""Every setting of an experiment file. docs/settings.md explains them."""
+"""Every setting of an experiment file. docs/reference/settings.md explains them."""
 
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, Self

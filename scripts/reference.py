@@ -1,0 +1,185 @@
+"""Writes the pages on the commands and the Python API from the code: `make reference`."""
+
+import ast
+import inspect
+import re
+import textwrap
+from pathlib import Path
+from typing import get_type_hints
+
+import typer
+
+import fedseal
+import fedseal.flower
+from fedseal.cli import app
+
+FOLDER = Path(__file__).parents[1] / "docs/reference"
+NOTICE = "<!-- `make reference` writes this page from the code. Do not edit it. -->"
+API_INTRODUCTION = """\
+These names are the public API, and later releases keep them working. Every other module is
+internal. Messages go to the `fedseal` logger. `fedseal.flower` needs the extra `flower`."""
+COMMANDS_INTRODUCTION = """\
+`fedseal COMMAND --help` prints the same. An option with `...` may be given more than once. Every
+command exits with 2 if it fails, because 1 means "not verified"."""
+SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises):\n((?:    .*\n?)+)", re.MULTILINE)
+COLUMNS = {"Args": "Argument", "Attributes": "Attribute", "Raises": "Raises"}
+LINE_LENGTH = 100
+
+
+def one_line(text):
+    return " ".join(text.split())
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    cells = [[one_line(cell).replace("|", "\\|") for cell in line] for line in lines]
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+
+
+def section_as_markdown(match):
+    title, body = match[1], textwrap.dedent(match[2])
+    if title not in COLUMNS:
+        return f"**{title}:** {one_line(body)}\n"
+    # An entry begins at the margin, and its further lines are indented.
+    entries = [entry.partition(":") for entry in re.split(r"\n(?=\S)", body.strip())]
+    rows = [[f"`{name}`", text] for name, _, text in entries]
+    return table([COLUMNS[title], "When" if title == "Raises" else "Meaning"], rows) + "\n"
+
+
+def description(thing):
+    return SECTION.sub(section_as_markdown, inspect.getdoc(thing) or "").strip()
+
+
+def parsed(thing):
+    """Its definition as written, which reads the same on every version of Python."""
+    return ast.parse(textwrap.dedent(inspect.getsource(thing))).body[0]
+
+
+def signature(name, function):
+    """The call without its types, which the docstring gives in words."""
+    arguments = parsed(function).args
+    for argument in ast.walk(arguments):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    arguments.args = [each for each in arguments.args if each.arg not in ("self", "cls")]
+    call = f"{name}({ast.unparse(arguments)})"
+    lines = textwrap.wrap(call, LINE_LENGTH, subsequent_indent="    ", break_on_hyphens=False)
+    return "\n".join(["```text", *lines, "```"])
+
+
+def own_classes(cls):
+    return [base for base in cls.__mro__ if base.__module__.startswith("fedseal.")]
+
+
+def attributes(cls):
+    """Rows for the properties, and for the fields that the class's docstring leaves out."""
+    texts = {}
+    for base in reversed(own_classes(cls)):
+        body = parsed(base).body
+        for statement, following in zip(body, [*body[1:], None]):
+            if isinstance(statement, ast.AnnAssign):
+                has_docstring = isinstance(following, ast.Expr)
+                texts[statement.target.id] = following.value.value if has_docstring else ""
+        for name, member in vars(base).items():
+            if inspect.isdatadescriptor(member) or hasattr(member, "attrname"):
+                texts[name] = inspect.getdoc(member) or ""
+    described = re.findall(r"^    (\w+):", inspect.getdoc(cls) or "", re.MULTILINE)
+    names = [name for name in texts if not name.startswith("_") and name not in described]
+    return [[f"`{name}`", texts[name]] for name in names]
+
+
+def methods(cls):
+    """The public methods that fedseal defines and describes."""
+    found = {}
+    for base in own_classes(cls):
+        for name, member in vars(base).items():
+            if inspect.isfunction(member) and not name.startswith("_") and member.__doc__:
+                found.setdefault(name, member)
+    return found
+
+
+def entry(name, thing):
+    if not inspect.isclass(thing):
+        return [f"## {name}", signature(name, thing), description(thing)]
+    parts = [f"## {name}"]
+    constructor = thing.__init__
+    # A dataclass's constructor is generated, so it has no source. Its fields are listed below.
+    if inspect.isfunction(constructor) and constructor.__code__.co_filename.endswith(".py"):
+        parts += [signature(name, constructor), description(thing)]
+        if constructor.__doc__:
+            parts.append(description(constructor))
+    else:
+        parts.append(description(thing))
+    if rows := attributes(thing):
+        parts.append(table(["Attribute", "Meaning"], rows))
+    for method, function in methods(thing).items():
+        heading = f"### {thing.__name__}.{method}"
+        parts += [heading, signature(method, function), description(function)]
+    return parts
+
+
+def summary(text):
+    return (text or "").split("\n\n")[0]
+
+
+def api_page():
+    things = {
+        f"{package.__name__}.{name}": getattr(package, name)
+        for package in (fedseal, fedseal.flower)
+        for name in sorted(package.__all__, key=lambda name: (name[0].isupper(), name))
+    }
+    contents = [
+        [f"[`{name}`](#{name.replace('.', '').lower()})", summary(inspect.getdoc(thing))]
+        for name, thing in things.items()
+    ]
+    parts = ["# Python API", NOTICE, API_INTRODUCTION, table(["Name", "Summary"], contents)]
+    for name, thing in things.items():
+        parts += entry(name, thing)
+    return parts
+
+
+def parameter_row(command, parameter):
+    value = parameter.metavar or parameter.type.name.upper()
+    if parameter.param_type_name == "argument":
+        name = parameter.metavar or parameter.name.upper()
+    elif parameter.is_flag:
+        name = parameter.opts[0]
+    else:
+        name = f"{parameter.opts[0]} {value}"
+    if parameter.multiple:
+        name += " ..."
+    # The help is read as it was declared, because some versions of Click drop an argument's.
+    declared = get_type_hints(command.callback, include_extras=True)[parameter.name]
+    meaning = declared.__metadata__[0].help or ""
+    if parameter.required:
+        default = "Required"
+    elif parameter.default is None or parameter.default is False:
+        default = ""
+    else:
+        default = f"`{parameter.default}`"
+    return [f"`{name}`", default, meaning]
+
+
+def commands_page():
+    commands = typer.main.get_command(app).commands
+    contents = [
+        [f"[`{name}`](#fedseal-{name})", summary(command.help)]
+        for name, command in commands.items()
+    ]
+    parts = ["# Commands", NOTICE, COMMANDS_INTRODUCTION, table(["Command", "Summary"], contents)]
+    for name, command in commands.items():
+        rows = [parameter_row(command, parameter) for parameter in command.params]
+        parts += [f"## fedseal {name}", command.help]
+        parts.append(table(["Argument", "Default", "Meaning"], rows))
+    return parts
+
+
+def pages():
+    """The text of each page, by its path."""
+    parts = {FOLDER / "api.md": api_page(), FOLDER / "commands.md": commands_page()}
+    return {path: "\n\n".join(filter(None, own)) + "\n" for path, own in parts.items()}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")
