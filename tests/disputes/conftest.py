@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save_file
 from support import ROOT
 
 import fedseal
+from fedseal.registry.commitments import Commitment
 from fedseal.registry.entries import StartingModel
 from fedseal.registry.keys import load_key
-from fedseal.registry.registry import Commitment, Registry
+from fedseal.registry.registry import Registry
 
 V1 = ROOT / "tests/stored/v1"
 

@@ -17,8 +17,9 @@ from support import ROOT, cli
 import fedseal
 from fedseal.disputes.page import chance_in_words
 from fedseal.fingerprints.folder import KeeperFolder
+from fedseal.registry.commitments import Commitment
 from fedseal.registry.keys import Key, Secrets, bare_server_key, load_key
-from fedseal.registry.registry import Commitment, Registry, load_registry
+from fedseal.registry.registry import Registry, load_registry
 from fedseal.watermarks.placement import private_mark
 
 V1 = ROOT / "tests/stored/v1"

@@ -15,8 +15,9 @@ from support import cli, key, summary_of
 import fedseal
 from fedseal import CannotCheck
 from fedseal.registry import keys
+from fedseal.registry.commitments import Commitment
 from fedseal.registry.keys import Secrets, load_key
-from fedseal.registry.registry import Commitment, load_registry
+from fedseal.registry.registry import load_registry
 
 TRAVELS = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),

@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 
 import fedseal
 from fedseal import CannotCheck, FedsealError
+from fedseal.registry.commitments import Commitment
 from fedseal.registry.entries import Stamp, StartingModel
 from fedseal.registry.keys import Key, Secrets, bare_server_key, load_key
-from fedseal.registry.registry import Commitment, Registry, load_registry
+from fedseal.registry.registry import Registry, load_registry
 from fedseal.watermarks.placement import private_mark
 
 V1 = Path(__file__).parent.parent / "stored/v1/robwe"

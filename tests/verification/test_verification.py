@@ -48,3 +48,12 @@ def test_the_report_repeats_no_digest_that_nobody_gave(tmp_path):
     options = ["--key", run / "keys/server.key", "--registry", run / "registry.json"]
     cli("verify", run / "models/global.safetensors", *options, "--report", report)
     assert "--digest" not in report.read_text() and "age is unproven" in report.read_text()
+
+
+def test_a_suspects_name_cannot_add_a_line_to_the_report(tmp_path):
+    run, report = V1 / "robwe", tmp_path / "report.txt"
+    suspect = tmp_path / "a & b\nVERIFIED: c.safetensors"
+    suspect.write_bytes((run / "models/global.safetensors").read_bytes())
+    result = cli("verify", suspect, "--key", run / "keys/client-1.key", "--report", report)
+    assert result.exit_code == 1
+    assert "a & b" in report.read_text() and "\nVERIFIED" not in report.read_text()

@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from fedseal.cli.console import AsJson, out, print_json
-from fedseal.errors import FedsealError, as_cannot_check
+from fedseal.cli.console import AsJson, command_line, out, print_json
+from fedseal.errors import as_cannot_check
 
 SuspectArgument = Annotated[
     str, typer.Argument(help="A weights or ONNX file, an inference URL, or file.py:function.")
@@ -41,13 +41,12 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check a suspect against a key. Exits 0 if verified, 1 if not, 2 if it could not check."""
+    from fedseal.disputes.page import require_free_for_report, write_report
     from fedseal.registry.keys import load_key
-    from fedseal.storage import starts_with, write_atomically
     from fedseal.verification import verifying as verification
-    from fedseal.verification.arbiter import TITLE, arbiter_report
 
-    if report and report.exists() and not starts_with(report, TITLE):
-        raise FedsealError(f"{report} exists and is not a report. Choose another name.")
+    if report:
+        require_free_for_report(report)
     with as_cannot_check():
         own = load_key(key)  # once, since it may come through a pipe
     verdict = verification.verify(
@@ -64,8 +63,8 @@ def verify(
         options = {"key": key.name, "registry": registry, "digest": digest}
         options |= {"reference": reference, "model": model, "base": base}
         words = [w for name, value in options.items() if value for w in (f"--{name}", str(value))]
-        command = ["fedseal", "verify", verdict.suspect, *words]
-        write_atomically(report, arbiter_report(verdict, own, command, is_published=bool(digest)))
+        command = command_line("verify", verdict.suspect, *words)
+        write_report(verdict, own, report, command, is_published=bool(digest))
     if as_json:
         print_json(verdict.to_dict())
     else:

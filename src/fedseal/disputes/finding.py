@@ -14,31 +14,49 @@ from fedseal.suspects.suspect import Suspect
 
 @dataclass(frozen=True)
 class Ruling:
-    """One claim, with the result of its test and its date."""
+    """One claim, with the result of its test and its date. It is true if the claim holds.
+
+    Attributes:
+        file: The claim's file.
+        sha256: The hash of that file.
+        claim: What the file says.
+        outcome: The result of the test: `verified`, `conclusive`, `p_value` and `recipients`.
+        published: How many of the registry's entries the arbiter's digest covers, if it gave one.
+        dated: The earliest accepted timestamp that covers the claimant's key.
+        also_dated: The other parts of the claim that a timestamp covers, each with the earliest.
+        stamp_problems: Why any of the registry's timestamps was not accepted.
+    """
 
     file: Path
     sha256: str
     claim: Claim
     outcome: Outcome
     published: int | None
-    """The position of the registry's digest that the arbiter gave."""
     dated: Timestamp | None = None
     also_dated: tuple[tuple[str, Timestamp], ...] = ()
     stamp_problems: tuple[str, ...] = ()
 
+    def __bool__(self) -> bool:
+        return bool(self.outcome.verified)
+
     @property
     def claimant(self) -> str:
-        """A registry lends its names only to a claimant that it holds."""
+        """The claimant in words. A registry lends its names only to a claimant that it holds."""
         registry = None if self.outcome.position is None else self.claim.registry
         return self.claim.grounds.party(registry)
 
     @property
     def federation(self) -> bytes | None:
-        """Known only if the registry bears the claim out."""
+        """The server's public key, if the registry bears the claim out."""
         registry = self.claim.registry
         return registry.federation if registry and self.outcome.position is not None else None
 
     def dates(self) -> Iterator[str]:
+        """What is known of the claim's age.
+
+        Yields:
+            One sentence for each date, and for each timestamp that was not accepted.
+        """
         if self.dated:
             yield f"The claimant's key existed by {self.dated}, says “{self.dated.authority}”."
         elif self.published is not None and self.federation:
@@ -49,10 +67,20 @@ class Ruling:
         yield from self.stamp_problems
 
     def lines(self) -> list[str]:
+        """The ruling in words.
+
+        Returns:
+            The headline, the details of the test and the dates, each as one line.
+        """
         found = self.outcome
         return [printable(line) for line in (found.headline, *found.details, *self.dates())]
 
     def to_dict(self) -> dict[str, Any]:
+        """The ruling as `fedseal judge --json` lists it under "claims".
+
+        Returns:
+            A dictionary of plain values.
+        """
         registry = self.claim.registry
         return {
             "claim": str(self.file),
@@ -74,7 +102,13 @@ class Ruling:
 
 @dataclass(frozen=True)
 class Finding:
-    """The rulings on all claims to one suspect."""
+    """The answer of `judge`. In a condition it is true exactly when `verified` is.
+
+    Attributes:
+        suspect: The model in dispute, with its `name` and `sha256`.
+        base: The public model, if one was given.
+        rulings: One for each claim, in the order in which they were given.
+    """
 
     suspect: Suspect
     base: Suspect | None
@@ -86,11 +120,12 @@ class Finding:
 
     @property
     def conclusive(self) -> bool:
+        """Whether any claim holds in a way that its claimant could not have produced."""
         return any(ruling.outcome.conclusive for ruling in self.rulings)
 
     @property
     def rivals(self) -> list[Ruling]:
-        """An indication can be forged and stamped in advance, so it yields to a conclusive one."""
+        """The claims that stand. An indication can be forged, so it yields to a conclusive one."""
         upheld = [ruling for ruling in self.rulings if ruling.outcome.verified]
         return [ruling for ruling in upheld if ruling.outcome.conclusive] or upheld
 
@@ -105,7 +140,11 @@ class Finding:
         return first if all(map(earliest.is_before, others)) else None
 
     def summary(self) -> list[str]:
-        """The answer in a few sentences. The first says how sure it is."""
+        """The answer in words.
+
+        Returns:
+            A few sentences, of which the first says how sure it is.
+        """
         if len(self.rulings) == 1:
             return [printable(self.rulings[0].outcome.headline)]
         upheld = sum(bool(ruling.outcome.verified) for ruling in self.rulings)
@@ -135,9 +174,22 @@ class Finding:
         return f"Dated first: {first.file}, by {first.claimant}, at {first.dated}.{unknown}"
 
     def is_other_file(self, ruling: Ruling) -> bool:
+        """Compares the suspect with the one that a claim was made about.
+
+        Args:
+            ruling: One of `rulings`.
+
+        Returns:
+            Whether their hashes differ.
+        """
         return ruling.claim.suspect_sha256 != self.suspect.sha256
 
     def to_dict(self) -> dict[str, Any]:
+        """The finding as `fedseal judge --json` prints it.
+
+        Returns:
+            A dictionary of plain values. Its p-value and recipients are the leading claim's.
+        """
         leading = self.first or next(iter(self.rivals), self.rulings[0])
         return {
             "verified": self.verified,
@@ -156,10 +208,14 @@ class Finding:
         }
 
     def __str__(self) -> str:
-        lines, is_alone = self.summary(), len(self.rulings) == 1
+        lines = self.summary()
         for ruling in self.rulings:
-            own = [*ruling.lines()[is_alone:], *map(printable, ruling.outcome.notes)]
-            own += ["The claim was made about another file than this."] * self.is_other_file(ruling)
+            own = ruling.lines()
+            if len(self.rulings) == 1:
+                del own[0]  # its headline is the summary
+            own += map(printable, ruling.outcome.notes)
+            if self.is_other_file(ruling):
+                own.append("The claim was made about another file than this.")
             lines += ["", printable(f"{ruling.file}, by {ruling.claimant}:")]
             lines += [f"  {line}" for line in own]
         return "\n".join(lines)

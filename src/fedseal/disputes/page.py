@@ -1,42 +1,77 @@
-"""The finding as one HTML file, for a reader who is no engineer. It holds no secret."""
+"""What an arbiter reads: a verdict as text, and a finding as a web page. Neither holds a secret."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from fedseal.disputes.finding import Finding, Ruling
 from fedseal.errors import FedsealError
+from fedseal.registry.commitments import Commitment
 from fedseal.registry.entries import printable
+from fedseal.registry.keys import Key
+from fedseal.statistics import CONCLUSIVE, THRESHOLD
 from fedseal.storage import starts_with, write_atomically
+from fedseal.verification.verdict import Verdict
 
-_OPENING = "<!doctype html>\n<!-- A finding of fedseal. -->"
+_FINDING_OPENING = "<!doctype html>\n<!-- A finding of fedseal. -->"
+_REPORT_OPENING = "VERIFICATION REPORT"
 
 
 def require_free(path: Path) -> None:
-    if path.exists() and not starts_with(path, _OPENING):
+    if path.exists() and not starts_with(path, _FINDING_OPENING):
         raise FedsealError(f"{path} exists and is not a finding. Choose another name with --out.")
 
 
+def require_free_for_report(path: Path) -> None:
+    if path.exists() and not starts_with(path, _REPORT_OPENING):
+        raise FedsealError(f"{path} exists and is not a report. Choose another name.")
+
+
 def write_finding(finding: Finding, path: Path, command: str) -> None:
-    pages = Environment(
+    """The page of `judge`, for a reader who is no engineer. `command` repeats the check."""
+    page = _render(
+        "finding.html.jinja",
+        finding=finding,
+        facts=_facts_of_ruling,
+        chance=chance_in_words,
+        unchecked=list(_unchecked(finding)),
+        command=command,
+        checked=_when_checked(),
+    )
+    write_atomically(path, f"{_FINDING_OPENING}\n{page}\n")
+
+
+def write_report(verdict: Verdict, key: Key, path: Path, command: str, is_published: bool) -> None:
+    """The text of `verify --report`. `is_published` says that the registry's digest was given."""
+    text = _render(
+        "verdict.txt.jinja",
+        verdict=verdict,
+        lines=verdict.lines(),
+        facts=_facts_of_verdict(verdict, key, is_published),
+        outcomes=key.decisive_proof().outcomes,
+        threshold=THRESHOLD,
+        conclusive=CONCLUSIVE,
+        command=command,
+    )
+    write_atomically(path, f"{_REPORT_OPENING}\n\n{text}\n")
+
+
+def _render(template: str, **values: object) -> str:
+    templates = Environment(
         loader=PackageLoader("fedseal", "disputes"),
-        autoescape=True,
+        autoescape=select_autoescape(["html.jinja"]),
         undefined=StrictUndefined,
         trim_blocks=True,
         finalize=lambda value: printable(str(value)),
     )
-    page = pages.get_template("finding.html.jinja").render(
-        finding=finding,
-        facts=_facts,
-        chance=chance_in_words,
-        unchecked=list(_unchecked(finding)),
-        command=command,
-        checked=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC, by fedseal {version('fedseal')}",
-    )
-    write_atomically(path, f"{_OPENING}\n{page}\n")
+    return templates.get_template(template).render(values)
+
+
+def _when_checked() -> str:
+    return f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC, by fedseal {version('fedseal')}"
 
 
 def chance_in_words(p_value: float) -> str:
@@ -48,7 +83,27 @@ def chance_in_words(p_value: float) -> str:
     return "at most 1 in " + (f"{10**zeros:,}" if zeros <= 9 else f"a 1 followed by {zeros} zeros")
 
 
-def _facts(ruling: Ruling) -> dict[str, str]:
+def _facts_of_verdict(verdict: Verdict, key: Key, is_published: bool) -> dict[str, str]:
+    commitment = Commitment.to(key)
+    source = "as it was published" if is_published else "computed from the file; it dates nothing"
+    registry = verdict.registry_digest and f"{verdict.registry_digest} ({source})"
+    facts = {
+        "Suspect": verdict.suspect,
+        "Suspect's SHA-256": verdict.suspect_sha256 or "none: it was queried, not held",
+        "Reference's SHA-256": verdict.reference_sha256,
+        "Public model's SHA-256": verdict.base_sha256,
+        "Claimant": f"{verdict.owner}, under the scheme {key.scheme}",
+        "Key's digest": verdict.key_digest,
+        "Claimant's public key": commitment.public_key.hex(),
+        "Commitment's signature": commitment.signature.hex(),
+        "Server's public key": key.federation.hex(),
+        "Registry's digest": registry or "no registry was given",
+        "Checked": _when_checked(),
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def _facts_of_ruling(ruling: Ruling) -> dict[str, str]:
     claim, registry = ruling.claim, ruling.claim.registry
     facts = {
         "SHA-256 of the claim": ruling.sha256,

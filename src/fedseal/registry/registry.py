@@ -8,8 +8,7 @@ from typing import Any, Final, Self
 from pydantic import ValidationError
 
 from fedseal.errors import FedsealError
-from fedseal.registry.commitments import Commitment as Commitment
-from fedseal.registry.commitments import is_signed as is_signed
+from fedseal.registry.commitments import Commitment
 from fedseal.registry.entries import (
     Entry,
     Fingerprinted,

@@ -20,7 +20,14 @@ MAX_CERTIFICATE_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Timestamp:
-    """What an authority says: this digest existed at this time."""
+    """What an authority says: this digest existed at this time.
+
+    Attributes:
+        time: The time that the authority signed.
+        accuracy: By how much the authority says that its clock may be wrong.
+        authority: The subject of the signer's certificate.
+        digest: The registry's digest that was stamped.
+    """
 
     time: datetime
     accuracy: timedelta
@@ -31,6 +38,14 @@ class Timestamp:
         return f"{self.time:%Y-%m-%d %H:%M:%S} UTC"
 
     def is_before(self, other: "Timestamp") -> bool:
+        """Compares two timestamps.
+
+        Args:
+            other: The timestamp to compare with.
+
+        Returns:
+            Whether this one is earlier by more than both accuracies together.
+        """
         return other.time - self.time > self.accuracy + other.accuracy
 
 

@@ -199,5 +199,13 @@ class Verdict:
             "conclusive_threshold": CONCLUSIVE,
         }
 
+    def lines(self) -> list[str]:
+        """The verdict in words.
+
+        Returns:
+            The headline, the count, the remarks and the notes, each as one line.
+        """
+        return [self.headline, str(self.count), *self.remarks, *self.notes]
+
     def __str__(self) -> str:
-        return "\n".join([self.headline, str(self.count), *self.remarks, *self.notes])
+        return "\n".join(self.lines())

@@ -13,8 +13,9 @@ from torch.nn import functional as F
 from fedseal.errors import CannotCheck
 from fedseal.federation.messages import Phase
 from fedseal.models.weights import Weights, weights_of
+from fedseal.registry.commitments import Commitment
 from fedseal.registry.keys import Key, Secrets, bare_server_key
-from fedseal.registry.registry import Commitment, Registry
+from fedseal.registry.registry import Registry
 from fedseal.simulation.attacks.context import PAPER_TUNING, AttackContext
 from fedseal.simulation.attacks.forgery import forge
 from fedseal.verification.verifying import verify
