@@ -6,7 +6,8 @@ import pytest
 import torch
 from support import assert_close, parties_of
 
-from fedseal.federation.training import Job, Trainer
+from fedseal.federation.recipe import Job
+from fedseal.federation.training import Trainer
 
 NAME = "fc1.weight"
 

@@ -12,6 +12,8 @@ from fedseal.data.datasets import from_dataset
 from fedseal.federation import training
 from fedseal.federation.checkpoint import read_checkpoint, write_checkpoint
 from fedseal.federation.messages import Phase, Plan
+from fedseal.federation.optimisers import Optimisation
+from fedseal.federation.recipe import Job, Recipe
 from fedseal.models.copying import copy_model
 from fedseal.models.layout import find_layout
 from fedseal.registry.keys import load_key
@@ -102,13 +104,13 @@ def test_a_frozen_backbone_runs_once_a_batch_and_gives_the_same_head(monkeypatch
     model.distilbert.transformer.register_forward_hook(lambda *_: passes.append(None))
     data = from_dataset(lines(15), collate_fn=padded, any_targets=True)
     layout = find_layout(model, data.probe(), None)
-    recipe = training.Recipe(layout, data.probe(), training.Optimisation(lr=0.1), 0)
+    recipe = Recipe(layout, data.probe(), Optimisation(lr=0.1), 0)
     results = {}
     for budget in (training.FEATURE_BYTES, 0):
         monkeypatch.setattr(training, "FEATURE_BYTES", budget)
         trainer = training.Trainer(copy_model(model), recipe)
         passes.clear()
-        weights = trainer.train(training.Job(Plan(0, 0, {}, (Phase("head", 3),)), data))
+        weights = trainer.train(Job(Plan(0, 0, {}, (Phase("head", 3),)), data))
         results[len(passes)] = weights
     assert_close(results[2], results[6], 1e-6)
     assert not torch.equal(results[2]["pre_classifier.weight"], model.pre_classifier.weight)

@@ -157,7 +157,7 @@ def on_flower(name, folder, rounds, fingerprints):
 
 def cases():
     for name in ["toy", *SCHEMES]:
-        marks = [pytest.mark.slow] * (name == "sanitizer")
+        marks = [pytest.mark.slow] if name == "sanitizer" else []
         if name != "sanitizer":  # the tests of its own run it without fingerprints
             yield pytest.param(name, False, id=name)
         if name in ("toy", "robwe", "sanitizer", "fedavg"):

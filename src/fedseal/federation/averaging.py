@@ -53,7 +53,7 @@ class RoundAverage:
         self._model, self._screening, self._holds = model, screening, holds
         self._counts: list[float] = []
         self._waiting: list[Contribution] = []
-        self._kept: list[Contribution] = []
+        self._taken: list[Contribution] = []
         self._sum: Weights = {}
 
     def add(self, contribution: Contribution, is_counted: bool) -> None:
@@ -70,7 +70,7 @@ class RoundAverage:
                 later = {n: t for n, t in contribution.update.items() if is_statistic(n)}
                 self._add_to_sum(contribution, contribution.update.keys() - later.keys())
                 contribution = replace(contribution, update=later, result=None)
-            self._kept.append(contribution)
+            self._taken.append(contribution)
         self._waiting = []
 
     def _bounded(self, given: Contribution) -> Contribution:
@@ -95,21 +95,22 @@ class RoundAverage:
     def settle(self, model_is_trained: bool) -> list[Contribution]:
         """Every contribution, once no more will come."""
         self._take_waiting()
-        updates, ratio = [kept.update for kept in self._kept], self._screening.max_statistics_ratio
+        updates = [contribution.update for contribution in self._taken]
+        ratio = self._screening.max_statistics_ratio
         for at, typical in outlying_statistics(self._model, updates, ratio, model_is_trained):
             reason = (
                 "had BatchNorm statistics far above the others', which were replaced; check that "
                 "its inputs are scaled alike"
             )
-            mended = replace(self._kept[at], update=updates[at] | typical, result=None)
-            self._kept[at] = _with_reason(mended, reason)
-        return self._kept
+            mended = replace(self._taken[at], update=updates[at] | typical, result=None)
+            self._taken[at] = _with_reason(mended, reason)
+        return self._taken
 
     def mean(self) -> Weights:
         """The weighted mean of the settled updates. It is empty if there were none."""
-        for contribution in self._kept:
+        for contribution in self._taken:
             self._add_to_sum(contribution, contribution.update.keys())
-        divisor = sum(contribution.weight for contribution in self._kept)
+        divisor = sum(contribution.weight for contribution in self._taken)
         return {name: total / divisor for name, total in self._sum.items()}
 
 
@@ -147,12 +148,15 @@ class ServerOptimiser:
         settings = self._settings
         if settings.name == "mean":
             return change * settings.lr if settings.lr else change
-        kept = [moment.to(change.device) for moment in self.moments.get(name, [])]
+        previous = [moment.to(change.device) for moment in self.moments.get(name, [])]
         if settings.name == "fedavgm":
-            velocity = settings.momentum * kept[0] + change if kept else change
+            velocity = settings.momentum * previous[0] + change if previous else change
             self.moments[name] = [velocity]
             return (settings.lr or 1.0) * velocity
-        first, second = kept or (torch.zeros_like(change), torch.full_like(change, settings.tau**2))
+        first, second = previous or (
+            torch.zeros_like(change),
+            torch.full_like(change, settings.tau**2),
+        )
         first = first.lerp(change, 1 - settings.momentum)
         second = second.lerp(change.square(), 1 - settings.beta2)
         self.moments[name] = [first, second]

@@ -18,10 +18,12 @@ from fedseal.federation.frozen import FrozenTensors
 from fedseal.federation.invitation import Invitation, read_invitation
 from fedseal.federation.keywords import client_settings, scheme_settings
 from fedseal.federation.messages import Broadcast, Phase, Plan, Upload
+from fedseal.federation.optimisers import Optimisation
 from fedseal.federation.penalty import added_to_gradients
+from fedseal.federation.recipe import Job, Measure, Recipe
 from fedseal.federation.scheme import ClientInputs, Scheme
 from fedseal.federation.signatures import takes_settings
-from fedseal.federation.training import Job, Measure, Optimisation, Recipe, Trainer
+from fedseal.federation.training import Trainer
 from fedseal.models.calls import Inputs
 from fedseal.models.copying import copy_model
 from fedseal.models.heads import last_weight

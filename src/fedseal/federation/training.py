@@ -11,10 +11,7 @@ from torch import Tensor, nn
 from fedseal.data.examples import Examples
 from fedseal.errors import FedsealError, first_line
 from fedseal.federation.optimisers import LocalOptimiser
-from fedseal.federation.optimisers import Optimisation as Optimisation
-from fedseal.federation.recipe import Job as Job
-from fedseal.federation.recipe import Measure as Measure
-from fedseal.federation.recipe import Recipe as Recipe
+from fedseal.federation.recipe import Job, Recipe
 from fedseal.models.calls import Inputs, call, map_tensors, placer, tensors_in, widened
 from fedseal.models.cut import find_cut
 from fedseal.models.dropout import give_dropout_a_generator
@@ -119,12 +116,14 @@ class Trainer:
         """Every epoch has the first one's batches, in an order of its own."""
         batches = epochs[0].split(self.recipe.sgd.batch_size)
         replay, room = BackboneReplay(self._backbones, FEATURE_BYTES), FEATURE_BYTES
-        kept: dict[int, tuple[Any, Any]] = {}
+        cached: dict[int, tuple[Any, Any]] = {}
         for number in epochs[:, : len(batches)].argsort(1).flatten().tolist():
-            pair = kept.get(number) or data.pairs(batches[number])
-            if number not in kept and (room := room - sum(t.nbytes for t in tensors_in(pair))) > 0:
-                kept[number] = pair  # fetched again, it might be cropped or masked otherwise
-            with replay.batch(number) if number in kept else nullcontext():
+            pair = cached.get(number) or data.pairs(batches[number])
+            if number not in cached:
+                room -= sum(tensor.nbytes for tensor in tensors_in(pair))
+                if room > 0:
+                    cached[number] = pair  # fetched again, it might be cropped or masked otherwise
+            with replay.batch(number) if number in cached else nullcontext():
                 step = self.outputs(*pair)
             yield step
 

@@ -21,8 +21,8 @@ def folder_of(message: Message, context: Context) -> Path:
     """The node's `fedseal-dir`; or else one of its own under Flower's home, as in a simulation."""
     if "fedseal-dir" in context.node_config:
         return Path(str(context.node_config["fedseal-dir"])).expanduser()
-    said, home = config_in(message), Path(os.environ.get("FLWR_HOME", "~/.flwr")).expanduser()
-    federation = bytes(said.get("federation") or said[messages.FEDERATION]).hex()[:16]
+    values, home = config_in(message), Path(os.environ.get("FLWR_HOME", "~/.flwr")).expanduser()
+    federation = bytes(values.get("federation") or values[messages.FEDERATION]).hex()[:16]
     place = context.node_config.get("partition-id", context.node_id)
     return home / "fedseal" / federation / f"node-{place}"
 
@@ -87,9 +87,9 @@ def add_key_delivery(app: ClientApp) -> ClientApp:
 
 
 def _receive_key(message: Message, context: Context) -> Message:
-    said, folder = values_in(message), folder_of(message, context)
-    key = Key.from_bytes(said["key"])
+    values, folder = values_in(message), folder_of(message, context)
+    key = Key.from_bytes(values["key"])
     key.save(folder / "keys" / key_name(key.client))
-    write_atomically(folder / "registry.json", said["registry"])
+    write_atomically(folder / "registry.json", values["registry"])
     write_weights(folder / "models" / "global.safetensors", weights_in(message) or {})
     return Message(content(), reply_to=message)

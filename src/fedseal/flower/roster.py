@@ -120,8 +120,8 @@ class Roster:
         self._places.save()
 
     def _identity_in(self, reply: Message, signed: bytes) -> str | None:
-        said, node = values_in(reply), reply.metadata.src_node_id
-        public, signature = said.get("public_key"), said.get("signature")
+        values, node = values_in(reply), reply.metadata.src_node_id
+        public, signature = values.get("public_key"), values.get("signature")
         if isinstance(public, bytes) and isinstance(signature, bytes):
             if is_signed(public, signed, signature):
                 return public.hex()

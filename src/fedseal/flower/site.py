@@ -109,8 +109,9 @@ class _SiteApp(ClientApp):
         return Message(content(commitment=client.commitment), reply_to=message)
 
     def _train(self, message: Message, context: Context) -> Message:
-        (site, client), broadcast = self._open(message, context), _broadcast_in(message)
-        (form,), config = message.content.array_records.values(), config_in(message)
+        site, client = self._open(message, context)
+        broadcast, config = _broadcast_in(message), config_in(message)
+        (form,) = message.content.array_records.values()
 
         def train(message: Message, _: Context) -> Message:
             metrics = _run_epochs(site, client, broadcast, config.get("proximal-mu"))
@@ -132,10 +133,11 @@ class _SiteApp(ClientApp):
         return reply
 
     def _finish(self, message: Message, context: Context) -> Message:
-        (site, client), said = self._open(message, context), values_in(message)
-        last = Broadcast(said["round"], weights_in(message) or {}, is_last=True)
-        if "registry" in said:
-            write_atomically(folder_of(message, context) / "registry.json", said["registry"])
+        site, client = self._open(message, context)
+        values = values_in(message)
+        last = Broadcast(values["round"], weights_in(message) or {}, is_last=True)
+        if "registry" in values:
+            write_atomically(folder_of(message, context) / "registry.json", values["registry"])
         try:
             _run_epochs(site, client, last, None)
         except FedsealError as error:

@@ -22,8 +22,16 @@ def complete_checkpoint(
     false. Its clients were always sent the frozen tensors, so each is taken to lack them.
     """
     half = {"flagged": [], "moments": {}, "weights": weights} | state["server"]
+    if "searches" in half:
+        half["searches"] = [(client, _upgrade_search(own)) for client, own in half["searches"]]
     left_out = {"federation": federation.hex(), "lacking_frozen": list(range(clients))}
     return left_out | state | {"server": half, "has_model": "weights" in state["server"]}
+
+
+def _upgrade_search(search: State) -> State:
+    """Sanitizer's search had `lift` and no `excess`. Its gain is the nearest thing to that."""
+    current = {name: value for name, value in search.items() if name != "lift"}
+    return {"excess": search["gain"].clone()} | current
 
 
 def frozen_tensors_in(state: State | None) -> dict[str, Tensor]:

@@ -4,8 +4,9 @@ from safetensors.torch import load_file
 from support import ROBWE, global_weights, key, parties_of, reachable, run, shares, summary_of
 
 import fedseal
+from fedseal.federation.recipe import Job
 from fedseal.federation.server_half import ServerHalf
-from fedseal.federation.training import Job, Trainer
+from fedseal.federation.training import Trainer
 from fedseal.models.architectures import CNN
 from fedseal.registry.keys import load_key
 from fedseal.schemes.robwe.detector import StatisticalDetector

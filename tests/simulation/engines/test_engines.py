@@ -12,7 +12,8 @@ from torch import nn
 
 from fedseal.data.examples import from_tensors
 from fedseal.federation.messages import Phase, Plan
-from fedseal.federation.training import Job, Optimisation, Recipe
+from fedseal.federation.optimisers import Optimisation
+from fedseal.federation.recipe import Job, Recipe
 from fedseal.models.architectures import CNN
 from fedseal.models.dropout import give_dropout_a_generator
 from fedseal.models.layout import find_layout

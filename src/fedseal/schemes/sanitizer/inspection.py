@@ -177,7 +177,7 @@ class Inspector:
         return [[client, vars(search)] for client, search in self.searches.items()]
 
     def load_state(self, state: list[Any]) -> None:
-        self.searches = {client: Search.from_state(search) for client, search in state}
+        self.searches = {client: Search(**search) for client, search in state}
 
 
 def _units_of(model: nn.Module, server_model: ServerModel) -> list[subnets.Units]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -38,12 +38,6 @@ class Search:
         free = torch.zeros(classes, 1 + shape[0], *shape[1:])
         free[:, 0] = _MASK_START
         return cls(torch.arange(classes), free, torch.zeros(classes), torch.zeros(classes), share)
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        """Format 1 kept `lift` and no `excess`. Its gain is the nearest thing to that."""
-        kept = {name: value for name, value in state.items() if name != "lift"}
-        return cls(**{"excess": state["gain"].clone(), **kept})
 
     def trigger(self, candidate: int) -> Trigger:
         values = self.free[candidate].sigmoid()

@@ -91,8 +91,8 @@ def select(units: list[Units], update: Weights, share: float, least: int) -> Sel
     """The units of each layer that changed most."""
     selection = {}
     for group in units:
-        kept = max(round(share * group.count), 1 if group.is_attention else least)
-        selection[group] = group.change(update).topk(min(kept, group.count)).indices.sort().values
+        count = max(round(share * group.count), 1 if group.is_attention else least)
+        selection[group] = group.change(update).topk(min(count, group.count)).indices.sort().values
     return selection
 
 
@@ -102,14 +102,14 @@ def narrow(model: nn.Module, selection: Selection, example: Tensor) -> nn.Module
 
     subnet = copy_model(model).eval()
     graph = dependency_graph(subnet, example)
-    for group, kept in selection.items():
-        dropped = sorted(set(range(group.count)) - set(kept.tolist()))
+    for group, selected in selection.items():
+        dropped = sorted(set(range(group.count)) - set(selected.tolist()))
         module: Any = subnet.get_submodule(group.root)
         if dropped and group.is_attention:
             rows = group.rows(torch.tensor(dropped), module.qkv.out_features).tolist()
             torch_pruning.prune_linear_out_channels(module.qkv, rows)
             torch_pruning.prune_linear_in_channels(module.proj, rows[: len(rows) // 3])
-            module.num_heads, module.attn_dim = len(kept), len(kept) * module.head_dim
+            module.num_heads, module.attn_dim = len(selected), len(selected) * module.head_dim
         elif dropped:
             cut = graph.get_pruner_of_module(module).prune_out_channels
             graph.get_pruning_group(module, cut, dropped).prune()
@@ -125,7 +125,7 @@ def _channel_means(layer: nn.Module, output: Tensor) -> Tensor:
 def fold_means(subnet: nn.Module, model: nn.Module, selection: Selection, images: Tensor) -> None:
     """Stand in for dropped units with their mean on clean images, through the next layers' biases.
 
-    Each kept unit gets the bias with which its mean input is what it was in the whole model.
+    Each selected unit gets the bias with which its mean input is what it was in the whole model.
     """
     groups = {name: group for group in selection for name in group.producers}
     means: dict[nn.Module, Tensor] = {}

@@ -63,7 +63,7 @@ def drop_hopeless(search: Search) -> None:
     if search.rounds >= _EARLY_ROUNDS and search.gain.max() > _HOPELESS_LAG:
         hopeful = int((search.gain > search.gain.max() - _HOPELESS_LAG).sum())
         count = max(_FEWEST, min(hopeful, max(_MOST, len(search.gain) // 2)))
-        kept = torch.argsort(search.gain, descending=True, stable=True)[:count].sort().values
+        leaders = torch.argsort(search.gain, descending=True, stable=True)[:count].sort().values
         search.classes, search.free, search.gain, search.excess = (
-            values[kept] for values in (search.classes, search.free, search.gain, search.excess)
+            values[leaders] for values in (search.classes, search.free, search.gain, search.excess)
         )

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from fedseal.data.examples import Examples
 from fedseal.federation.messages import Phase, Plan
-from fedseal.federation.training import Job, Optimisation, Recipe, Trainer
+from fedseal.federation.optimisers import Optimisation
+from fedseal.federation.recipe import Job, Recipe
+from fedseal.federation.training import Trainer
 from fedseal.models.channels_last import fastest_form
 from fedseal.models.copying import copy_model
 from fedseal.models.weights import Weights, load_weights, weights_of

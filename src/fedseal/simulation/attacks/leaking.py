@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedseal.federation.messages import Phase
-from fedseal.federation.training import Optimisation
+from fedseal.federation.optimisers import Optimisation
 from fedseal.models.weights import Weights, weights_of
 from fedseal.simulation.attacks import collusion, pruning, rounding
 from fedseal.simulation.attacks.context import PAPER_TUNING, Attack, AttackContext, AttackedModel

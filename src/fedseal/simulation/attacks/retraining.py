@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fedseal.federation.messages import Phase
-from fedseal.federation.training import Optimisation
+from fedseal.federation.optimisers import Optimisation
 from fedseal.models.copying import copy_model
 from fedseal.models.layout import within
 from fedseal.models.weights import predict

@@ -14,7 +14,8 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor, nn
 
-from fedseal.federation.training import Job, Recipe, Trainer
+from fedseal.federation.recipe import Job, Recipe
+from fedseal.federation.training import Trainer
 from fedseal.models.channels_last import fastest_form
 from fedseal.models.copying import copy_model
 from fedseal.models.threads import using_cores

@@ -4,7 +4,7 @@ import logging
 
 from torch import nn
 
-from fedseal.federation.training import Recipe
+from fedseal.federation.recipe import Recipe
 from fedseal.models.copying import copy_model
 from fedseal.models.weights import device_of
 from fedseal.simulation.engines.batched import BatchedEngine, why_one_at_a_time

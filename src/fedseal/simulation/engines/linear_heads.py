@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from fedseal.federation.training import Job, Recipe, Trainer
+from fedseal.federation.recipe import Job, Recipe
+from fedseal.federation.training import Trainer
 from fedseal.models.weights import Weights
 
 

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from fedseal.federation.training import Job, Recipe, Trainer
+from fedseal.federation.recipe import Job, Recipe
+from fedseal.federation.training import Trainer
 from fedseal.models.weights import Weights
 
 Item = TypeVar("Item")

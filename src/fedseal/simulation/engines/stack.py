@@ -9,7 +9,7 @@ from torch.func import functional_call, vmap
 from torch.nn import functional as F
 
 from fedseal.federation.messages import Phase
-from fedseal.federation.training import Recipe
+from fedseal.federation.recipe import Recipe
 from fedseal.models.layout import set_part
 from fedseal.models.weights import Weights, logits, tensors_of
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fedseal.data.examples import Examples
 from fedseal.errors import first_line
 from fedseal.federation.messages import Phase, Plan
-from fedseal.federation.training import Job, Recipe
+from fedseal.federation.recipe import Job, Recipe
 from fedseal.models.copying import copy_model
 from fedseal.models.footprint import bytes_an_input, weight_bytes
 from fedseal.models.weights import Weights, device_of, weights_of

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fedseal.data.examples import Examples
-from fedseal.federation.measures import finite_or_none, measure
 from fedseal.federation.training import Trainer
 from fedseal.models.weights import Weights, load_weights
 from fedseal.simulation.engines.reference import ReferenceEngine
 from fedseal.simulation.experiment import backdoor_outcome
+from fedseal.simulation.experiment.measures import finite_or_none, measure
 from fedseal.simulation.experiment.parties import Parties
 from fedseal.simulation.experiment.setup import CURVE_EXAMPLES
 

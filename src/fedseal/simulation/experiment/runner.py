@@ -15,9 +15,9 @@ from torch import nn
 from fedseal.data.rows import Collate
 from fedseal.errors import FedsealError
 from fedseal.federation.messages import Receipt
+from fedseal.federation.recipe import Job, Measure
 from fedseal.federation.sampling import sample_clients, sample_size
 from fedseal.federation.screening import HUGE, NOT_FINITE
-from fedseal.federation.training import Job, Measure
 from fedseal.models.weights import device_of, is_finite
 from fedseal.randomness import seeded
 from fedseal.simulation.engines.choice import choose_engine

@@ -7,9 +7,9 @@ from pydantic import Field, create_model, field_validator, model_validator
 
 from fedseal.errors import nearest
 from fedseal.federation.averaging import Aggregation
+from fedseal.federation.optimisers import Optimisation
 from fedseal.federation.scheme import Scheme
 from fedseal.federation.screening import Screening
-from fedseal.federation.training import Optimisation
 from fedseal.models.build import Normalisation
 from fedseal.schemes.catalogue import DEFAULT_SCHEME, SCHEMES
 from fedseal.settings import MAX_CLIENTS, Settings

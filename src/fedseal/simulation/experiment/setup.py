@@ -14,8 +14,8 @@ from fedseal.data.examples import Examples, from_tensors
 from fedseal.data.rows import Collate
 from fedseal.errors import FedsealError
 from fedseal.federation.checkpoint import layout_kept_in
-from fedseal.federation.measures import measure
-from fedseal.federation.training import Measure, Recipe, Trainer
+from fedseal.federation.recipe import Measure, Recipe
+from fedseal.federation.training import Trainer
 from fedseal.models.build import Blueprint
 from fedseal.models.calls import takes_labels
 from fedseal.models.copying import copy_model
@@ -27,6 +27,7 @@ from fedseal.simulation.data.corpus import Corpus
 from fedseal.simulation.data.description import describe
 from fedseal.simulation.data.own_datasets import from_datasets
 from fedseal.simulation.experiment.directory import RunDirectory
+from fedseal.simulation.experiment.measures import measure
 from fedseal.simulation.experiment.settings import Experiment
 
 log = logging.getLogger("fedseal")

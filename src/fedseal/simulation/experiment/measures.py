@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fedseal.data.examples import Examples
 from fedseal.errors import FedsealError, first_line
-from fedseal.federation.training import Measure, Trainer
+from fedseal.federation.recipe import Measure
+from fedseal.federation.training import Trainer
 from fedseal.models.calls import tensors_in
 
 _JOINED_BYTES = 1 << 28
