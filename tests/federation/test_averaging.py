@@ -76,6 +76,7 @@ def test_a_client_that_forgets_to_scale_its_images_does_not_ruin_the_others(tmp_
     torch.manual_seed(0)
     layers = nn.Linear(784, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 10)
     changes = {"scheme.name": "fedavg", "data.max_per_client": None, "federation.lr": 0.05}
+    changes["data.uneven_scales"] = "keep"  # the simulator would refuse what a server cannot see
     undefended, defended = (
         run(tmp_path / name, changes, more, model=nn.Sequential(nn.Flatten(), *layers), **data)
         for name, more in (("off", {"screening.max_statistics_ratio": 1e12}), ("on", {}))
