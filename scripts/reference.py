@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import textwrap
+from functools import cached_property
 from pathlib import Path
 from typing import get_type_hints
 
@@ -50,19 +51,14 @@ def description(thing):
     return SECTION.sub(section_as_markdown, inspect.getdoc(thing) or "").strip()
 
 
-def parsed(thing):
-    """Its definition as written, which reads the same on every version of Python."""
-    return ast.parse(textwrap.dedent(inspect.getsource(thing))).body[0]
-
-
 def signature(name, function):
     """The call without its types, which the docstring gives in words."""
-    arguments = parsed(function).args
-    for argument in ast.walk(arguments):
-        if isinstance(argument, ast.arg):
-            argument.annotation = None
-    arguments.args = [each for each in arguments.args if each.arg not in ("self", "cls")]
-    call = f"{name}({ast.unparse(arguments)})"
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    call = f"{name}{inspect.Signature(parameters)}"
     lines = textwrap.wrap(call, LINE_LENGTH, subsequent_indent="    ", break_on_hyphens=False)
     return "\n".join(["```text", *lines, "```"])
 
@@ -75,13 +71,14 @@ def attributes(cls):
     """Rows for the properties, and for the fields that the class's docstring leaves out."""
     texts = {}
     for base in reversed(own_classes(cls)):
-        body = parsed(base).body
+        # The docstring of a field exists only in the source.
+        body = ast.parse(inspect.getsource(base)).body[0].body
         for statement, following in zip(body, [*body[1:], None]):
             if isinstance(statement, ast.AnnAssign):
                 has_docstring = isinstance(following, ast.Expr)
                 texts[statement.target.id] = following.value.value if has_docstring else ""
         for name, member in vars(base).items():
-            if inspect.isdatadescriptor(member) or hasattr(member, "attrname"):
+            if isinstance(member, property | cached_property):
                 texts[name] = inspect.getdoc(member) or ""
     described = re.findall(r"^    (\w+):", inspect.getdoc(cls) or "", re.MULTILINE)
     names = [name for name in texts if not name.startswith("_") and name not in described]
