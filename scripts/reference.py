@@ -23,7 +23,7 @@ COMMANDS_INTRODUCTION = """\
 `fedseal COMMAND --help` prints the same. An option with `...` may be given more than once. Every
 command exits with 2 if it fails, because 1 means "not verified"."""
 SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises):\n((?:    .*\n?)+)", re.MULTILINE)
-COLUMNS = {"Args": "Argument", "Attributes": "Attribute", "Raises": "Raises"}
+HEADERS = {"Args": ["Argument", "Meaning"], "Raises": ["Raises", "When"]}
 LINE_LENGTH = 100
 
 
@@ -37,18 +37,24 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
+def entries(section):
+    """Pairs of a name and its text. An entry begins at the margin, and goes on indented."""
+    found = re.split(r"\n(?=\S)", textwrap.dedent(section).strip())
+    return [entry.partition(":")[::2] for entry in found]
+
+
 def section_as_markdown(match):
-    title, body = match[1], textwrap.dedent(match[2])
-    if title not in COLUMNS:
-        return f"**{title}:** {one_line(body)}\n"
-    # An entry begins at the margin, and its further lines are indented.
-    entries = [entry.partition(":") for entry in re.split(r"\n(?=\S)", body.strip())]
-    rows = [[f"`{name}`", text] for name, _, text in entries]
-    return table([COLUMNS[title], "When" if title == "Raises" else "Meaning"], rows) + "\n"
+    title, section = match.groups()
+    if title == "Attributes":  # `attributes` lists these with the fields and properties
+        return ""
+    if title not in HEADERS:
+        return f"**{title}:** {one_line(section)}\n"
+    return table(HEADERS[title], [[f"`{name}`", text] for name, text in entries(section)]) + "\n"
 
 
 def description(thing):
-    return SECTION.sub(section_as_markdown, inspect.getdoc(thing) or "").strip()
+    text = SECTION.sub(section_as_markdown, inspect.getdoc(thing) or "")
+    return re.sub(r"\n{3,}", "\n\n", text).strip()
 
 
 def signature(name, function):
@@ -58,7 +64,8 @@ def signature(name, function):
         for parameter in inspect.signature(function).parameters.values()
         if parameter.name != "self"
     ]
-    call = f"{name}{inspect.Signature(parameters)}"
+    # A function as a default prints with its address, which differs from run to run.
+    call = re.sub(r"<function .*? at 0x\w+>", "...", f"{name}{inspect.Signature(parameters)}")
     lines = textwrap.wrap(call, LINE_LENGTH, subsequent_indent="    ", break_on_hyphens=False)
     return "\n".join(["```text", *lines, "```"])
 
@@ -68,7 +75,7 @@ def own_classes(cls):
 
 
 def attributes(cls):
-    """Rows for the properties, and for the fields that the class's docstring leaves out."""
+    """Rows for the fields, the properties, and whatever the docstring gives as attributes."""
     texts = {}
     for base in reversed(own_classes(cls)):
         # The docstring of a field exists only in the source.
@@ -80,9 +87,14 @@ def attributes(cls):
         for name, member in vars(base).items():
             if isinstance(member, property | cached_property):
                 texts[name] = inspect.getdoc(member) or ""
-    described = re.findall(r"^    (\w+):", inspect.getdoc(cls) or "", re.MULTILINE)
-    names = [name for name in texts if not name.startswith("_") and name not in described]
-    return [[f"`{name}`", texts[name]] for name in names]
+    for title, section in SECTION.findall(inspect.getdoc(cls) or ""):
+        if title == "Attributes":
+            texts.update(entries(section))
+        elif title == "Args":  # a dataclass may describe its fields there
+            for name, _ in entries(section):
+                if texts.get(name) == "":
+                    del texts[name]
+    return [[f"`{name}`", text] for name, text in texts.items() if not name.startswith("_")]
 
 
 def methods(cls):
