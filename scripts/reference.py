@@ -25,6 +25,8 @@ command exits with 2 if it fails, because 1 means "not verified"."""
 SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises):\n((?:    .*\n?)+)", re.MULTILINE)
 HEADERS = {"Args": ["Argument", "Meaning"], "Raises": ["Raises", "When"]}
 LINE_LENGTH = 100
+# Flower's strategies use these among themselves.
+INTERNAL_MEMBERS = {"count_name", "name_nodes", "use_fingerprints"}
 
 
 def one_line(text):
@@ -70,6 +72,10 @@ def signature(name, function):
     return "\n".join(["```text", *lines, "```"])
 
 
+def is_public(name):
+    return not name.startswith("_") and name not in INTERNAL_MEMBERS
+
+
 def own_classes(cls):
     return [base for base in cls.__mro__ if base.__module__.startswith("fedseal.")]
 
@@ -94,7 +100,7 @@ def attributes(cls):
             for name, _ in entries(section):
                 if texts.get(name) == "":
                     del texts[name]
-    return [[f"`{name}`", text] for name, text in texts.items() if not name.startswith("_")]
+    return [[f"`{name}`", text] for name, text in texts.items() if is_public(name)]
 
 
 def methods(cls):
@@ -102,7 +108,7 @@ def methods(cls):
     found = {}
     for base in own_classes(cls):
         for name, member in vars(base).items():
-            if inspect.isfunction(member) and not name.startswith("_") and member.__doc__:
+            if inspect.isfunction(member) and is_public(name) and member.__doc__:
                 found.setdefault(name, member)
     return found
 
