@@ -155,7 +155,8 @@ def _read_packed_folder(path: Path, nesting: int = 0) -> StoredModel:
     return found
 
 
-def _read_from(_kept_alive: TemporaryDirectory[str], read: Callable[[], Tensor]) -> Tensor:
+def _read_from(_folder: TemporaryDirectory[str], read: Callable[[], Tensor]) -> Tensor:
+    """Taking the folder as an argument stops it from being deleted while the tensor exists."""
     return read()
 
 

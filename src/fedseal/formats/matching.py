@@ -65,9 +65,9 @@ def find_copies(
         models = _by_position(entries, wanted, subject)
     else:
         sought = wanted | {effective_name(name): shape for name, shape in wanted.items()}
-        spellings = [plain_name, modern_name] + [flat_name] * any(
-            map(is_kohya, [*entries, *wanted])
-        )
+        spellings = [plain_name, modern_name]
+        if any(map(is_kohya, [*entries, *wanted])):
+            spellings.append(flat_name)
         spelled = (
             list(itertools.islice(_by_name(entries, sought, spell), MAX_COPIES + 1))
             for spell in spellings

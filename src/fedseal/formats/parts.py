@@ -38,7 +38,7 @@ def parts_in(present: Shapes, wanted: Shapes) -> Parts:
                 matches[part, prefix][name] = own
     sizes = {key: sum(math.prod(present[name]) for name in match) for key, match in matches.items()}
     largest: dict[str, int] = {}
-    kept: dict[tuple[str, str], dict[str, str]] = {}
+    chosen: dict[tuple[str, str], dict[str, str]] = {}
     explained: set[str] = set()
     for key in sorted(matches, key=lambda key: (-sizes[key], len(key[0]))):
         match, size = matches[key], sizes[key]
@@ -47,9 +47,9 @@ def parts_in(present: Shapes, wanted: Shapes) -> Parts:
             continue
         if has_most := 2 * size > part_sizes[key[0]]:
             explained |= match.keys()
-        is_new = not any(match.items() <= other.items() for other in kept.values())
+        is_new = not any(match.items() <= other.items() for other in chosen.values())
         if is_new and (has_most or not key[0]):
-            kept[key] = match
+            chosen[key] = match
     share = sum(math.prod(present[name]) for name in explained)
-    prefixes = list(dict.fromkeys(["", *(part for part, _ in kept)]))
+    prefixes = list(dict.fromkeys(["", *(part for part, _ in chosen)]))
     return Parts(prefixes, 2 * share > sum(map(math.prod, present.values())))

@@ -28,7 +28,7 @@ class TextEndpoint:
         self._connection, self._model, path = connection, model, connection.path
         self._chat = path.endswith("/chat/completions") if path.endswith("/completions") else chat
         self._root = re.sub("(/chat)?/completions$", "", path) or "/v1"
-        self._route = f"{self._root}{'/chat' * self._chat}/completions"
+        self._route = self._root + ("/chat/completions" if self._chat else "/completions")
         chat_logprobs = {"logprobs": True, "top_logprobs": _ALTERNATIVES}
         greedy = {"temperature": 0}
         logprobs = chat_logprobs if self._chat else {"logprobs": _ALTERNATIVES}

@@ -55,8 +55,8 @@ def undisguised(suspect: Mapping[str, Tensor], reference: Mapping[str, Tensor]) 
         entries = {n: LazyTensor(own.shapes[n], read) for n, read in restoration.matrices().items()}
         entries |= {name: in_memory(vector) for name, vector in restoration.vectors().items()}
     else:
-        kept = [name for name in namesakes if name in search.matches or name not in own.grids]
-        entries = {name: found.weights.entries[name] for name in kept}
+        restorable = [name for name in namesakes if name in search.matches or name not in own.grids]
+        entries = {name: found.weights.entries[name] for name in restorable}
     weights = LazyWeights({name: entries[name] for name in own.shapes if name in entries})
     undone = disguises_in(search.matches, restoration.is_rescaled_on_purpose())
     unmatched = tuple(name for name in own.shapes if name not in weights)
