@@ -1,6 +1,10 @@
 import logging
 import os
+import random
+import secrets
+import zlib
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -24,6 +28,33 @@ def pytest_collection_modifyitems(items):
         if "sanitizer" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.stem not in ("test_docs", "test_processes"))
+
+
+def seed_everything(label):
+    """Secrets too, so that a failure can be repeated."""
+    seed = zlib.crc32(label.encode())
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    secrets.token_bytes = random.Random(seed).randbytes
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    seed_everything(item.nodeid)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef, request):
+    """A shared fixture is the same whichever test asks for it first, and leaves that test alone."""
+    if fixturedef.scope == "function":
+        return (yield)
+    test = os.environ["PYTEST_CURRENT_TEST"].removesuffix(" (setup)")
+    seed_everything(f"{fixturedef.argname} {getattr(request, 'param_index', 0)}")
+    try:
+        return (yield)
+    finally:
+        seed_everything(test)
 
 
 def _shared_run(factory, name, experiment):

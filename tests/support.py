@@ -2,7 +2,6 @@
 
 import gc
 import json
-import random
 import threading
 from contextlib import contextmanager
 from functools import cache
@@ -10,7 +9,6 @@ from http.server import ThreadingHTTPServer
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FunctionType, ModuleType
-from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -150,9 +148,3 @@ def reachable(root):
         else:
             waiting += gc.get_referents(item)
     return found.values()
-
-
-def seeded_keeper(folder, *options, **keywords):
-    """A keeper whose secret is repeatable, and whose results still count as a real one's."""
-    with mock.patch("secrets.token_bytes", random.Random(0).randbytes):
-        return fedseal.Fingerprinter(folder, *options, **keywords)

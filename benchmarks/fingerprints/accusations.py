@@ -4,6 +4,7 @@ Each seed draws a federation from habits.py. Outsiders then use the server's mod
 leak theirs. Each suspect is traced, claimed and judged, by its weights and by its answers.
 """
 
+import logging
 import sys
 import tempfile
 from collections import Counter
@@ -13,14 +14,10 @@ import torch
 from habits import Federation, data, mixed
 
 import fedseal
-from fedseal.disputes.claiming import claim_leak
 from fedseal.disputes.claims import Claim
-from fedseal.disputes.judging import judge
 from fedseal.disputes.leak_grounds import LeakGrounds
-from fedseal.disputes.subject import Subject
 from fedseal.fingerprints.folder import KeeperFolder
 from fedseal.fingerprints.history import history_of
-from fedseal.fingerprints.queries import QueryOptions
 from fedseal.fingerprints.result import Leak, Trace
 
 QUERIES_OF_LEAKS, QUERIES_OF_OTHERS = 2000, 250
@@ -61,17 +58,13 @@ class Hearing:
 
     def _judged(self, suspect, options, found):
         if found:
-            draft = claim_leak(
-                Subject(suspect, QueryOptions(**options)), self.federation.folder, None
-            )
-            if not draft.claim:
+            if not fedseal.claim(suspect, self.claim, keys=self.federation.folder, **options):
                 return ()
-            draft.save(self.claim)
         elif found.undecided:
             return ()
         else:
             self._accuse_everybody(suspect)
-        return judge([self.claim], suspect, **options).rulings[0].outcome.recipients
+        return fedseal.judge([self.claim], suspect, **options).rulings[0].outcome.recipients
 
     def _accuse_everybody(self, suspect):
         """A keeper ignores `trace`, and claims against all members with its whole record."""
@@ -117,6 +110,7 @@ def hear(seed, methods=("weights", "queries")):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    logging.getLogger("fedseal").setLevel(logging.ERROR)
     first, count = map(int, sys.argv[1:])
     totals, highest = Counter(), 0.0
     for number in range(first, first + count):

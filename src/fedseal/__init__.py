@@ -7,6 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fedseal.disputes.filing import claim as claim
+    from fedseal.disputes.filing import Filing as Filing
+    from fedseal.disputes.judging import judge as judge
+    from fedseal.disputes.finding import Finding as Finding
+    from fedseal.disputes.finding import Ruling as Ruling
+    from fedseal.disputes.stamping import stamp as stamp
+    from fedseal.registry.timestamps import Timestamp as Timestamp
+    from fedseal.fingerprints.result import Trace as Trace
+    from fedseal.fingerprints.result import Leak as Leak
+    from fedseal.fingerprints.releases import Release as Release
     from fedseal.data.sample_data import sample_data as sample_data
     from fedseal.errors import CannotCheck as CannotCheck
     from fedseal.errors import FedsealError as FedsealError
@@ -31,21 +41,31 @@ if TYPE_CHECKING:
 _HOMES = {
     "CannotCheck": "errors",
     "FedsealError": "errors",
+    "Filing": "disputes.filing",
+    "Finding": "disputes.finding",
     "Fingerprinter": "fingerprints.issuing",
+    "Leak": "fingerprints.result",
+    "Release": "fingerprints.releases",
     "Reproduction": "simulation.reproduce.reproducing",
     "RobWEClient": "schemes.robwe.client",
     "RobWEServer": "schemes.robwe.server",
+    "Ruling": "disputes.finding",
     "Sanitizer": "schemes.sanitizer.server",
+    "Timestamp": "registry.timestamps",
+    "Trace": "fingerprints.result",
     "Verdict": "verification.verdict",
     "attack": "simulation.experiment.attacking",
     "check_model": "schemes.robwe.checks",
+    "claim": "disputes.filing",
     "export": "simulation.experiment.directory",
     "issue": "fingerprints.releases",
+    "judge": "disputes.judging",
     "paper_tables": "simulation.reproduce.reproducing",
     "report": "simulation.experiment.reporting",
     "reproduce": "simulation.reproduce.reproducing",
     "run": "simulation.experiment.runner",
     "sample_data": "data.sample_data",
+    "stamp": "disputes.stamping",
     "trace": "fingerprints.tracing",
     "verify": "verification.verifying",
 }

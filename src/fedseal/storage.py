@@ -4,7 +4,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fedseal.errors import FedsealError, first_line, refuse_key_text
 
+File = str | os.PathLike[str]
 FORMAT_VERSION = 1
 _METADATA = "fedseal"
 
@@ -54,6 +55,13 @@ def write_document(path: Path, content: Mapping[str, Any], *, secret: bool = Fal
 def as_path(source: str | os.PathLike[str]) -> Path:
     refuse_key_text(source)
     return Path(source)
+
+
+def as_paths(sources: File | Iterable[File]) -> list[Path]:
+    """One file, or several."""
+    if isinstance(sources, str | os.PathLike):
+        return [as_path(sources)]
+    return [as_path(source) for source in sources]
 
 
 def starts_with(path: Path, text: str) -> bool:

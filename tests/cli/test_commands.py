@@ -23,7 +23,7 @@ def test_verify_has_three_exit_codes(robwe, tmp_path):
 
 def test_trace(robwe):
     result = cli("trace", robwe / "client-0.safetensors", "--keys", robwe / "keys", "--json")
-    assert (result.exit_code, json.loads(result.stdout)["clients"]) == (0, [0])
+    assert (result.exit_code, json.loads(result.stdout)["recipients"]) == (0, ["client-0"])
 
 
 @pytest.mark.slow

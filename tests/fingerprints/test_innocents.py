@@ -110,6 +110,36 @@ def test_a_copy_cannot_be_issued_again_until_its_offset_is_off(tmp_path):
     assert fedseal.trace(copy, tmp_path).recipients == ("north",)
 
 
+def test_a_renamed_copy_or_one_whose_upload_was_restored_is_refused_too(tmp_path):
+    keeper, weights = Fingerprinter(tmp_path), network().state_dict()
+    copy = keeper.issue(weights, to="north")
+    keeper.restore(trained(copy, 0), "north", weights)
+    for carrying in (copy, {f"module.{name}": tensor for name, tensor in copy.items()}):
+        with pytest.raises(FedsealError, match="still carry the fingerprint of 'north'"):
+            keeper.issue(carrying, to="south")
+    renamed = keeper.issue({f"module.{name}": t for name, t in weights.items()}, to="south")
+    assert fedseal.trace(renamed, tmp_path).recipients == ("south",)
+
+
+def test_a_large_member_is_not_named_for_an_aggregate_that_lacks_only_its_restore(tmp_path):
+    keeper, weights = Fingerprinter(tmp_path), network().state_dict()
+    north, south = (keeper.issue(weights, to=name) for name in NAMES[:2])
+    restored = keeper.restore(trained(south, 1), "south", weights)
+    found = fedseal.trace(mixed((0.9, trained(north, 0)), (0.1, restored)), tmp_path)
+    assert not found and found.undecided == 1
+    assert fedseal.trace(north, tmp_path).recipients == ("north",)
+
+
+def test_a_copy_whose_offset_is_half_of_the_next_model_is_named_if_untouched(tmp_path):
+    keeper, weights = Fingerprinter(tmp_path), network().state_dict()
+    copies = [keeper.issue(weights, to=name) for name in NAMES[:2]]
+    keeper.remember(final := mean([trained(copy, part) for part, copy in enumerate(copies)]))
+    assert fedseal.trace(copies[0], tmp_path).recipients == ("north",)
+    assert not fedseal.trace(final, tmp_path)
+    found = fedseal.trace(trained(copies[0], 5, steps=60, decay=0), tmp_path)
+    assert not found and "UNDECIDED" in str(found) and "Restoring every upload" in str(found)
+
+
 def test_only_what_is_left_of_an_offset_is_taken_off(tmp_path):
     keeper, weights = Fingerprinter(tmp_path), network().state_dict()
     copy = keeper.issue(weights, to="north")

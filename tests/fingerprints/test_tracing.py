@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import cli, sample, seeded_keeper
+from support import cli, sample
 from torch import nn
 from torch.nn import functional as F
 
@@ -56,7 +56,7 @@ class Federation:
     """Four clients train with heavy weight decay, and sixty customers get the result."""
 
     def __init__(self, folder, restores=True):
-        self.folder, self.keeper = folder, seeded_keeper(folder)
+        self.folder, self.keeper = folder, Fingerprinter(folder)
         torch.manual_seed(0)
         self.models, self.copies, self.uploads = [network().state_dict()], {}, {}
         for number in range(1, ROUNDS + 1):
@@ -141,7 +141,7 @@ def test_a_recipient_that_mixes_its_own_rounds_is_named_alone(federation):
 
 def test_rounds_too_faint_alone_are_tested_together(federation, tmp_path):
     torch.manual_seed(0)
-    keeper, last = seeded_keeper(tmp_path), federation.models[-1]
+    keeper, last = Fingerprinter(tmp_path), federation.models[-1]
     rounds = [
         each_matrix(last, lambda t: t + 0.3 * t.std() * torch.randn_like(t)) for _ in range(16)
     ]
@@ -193,7 +193,7 @@ def test_a_research_secret_is_never_conclusive(tmp_path):
     first, second = (
         Fingerprinter(tmp_path / n, secret=bytes(32)).issue(weights, "x") for n in "ab"
     )
-    found = fedseal.trace(first, folder=tmp_path / "b")
+    found = fedseal.trace(first, tmp_path / "b")
     assert found.recipients == ("x",) and not found.conclusive and "indication" in str(found)
     assert torch.equal(first["1.weight"], second["1.weight"])
 

@@ -139,6 +139,6 @@ def test_trace_names_the_leak_among_a_thousand_keys(robwe, tmp_path):
         own.model_copy(update={"client": client, "mark": mark}).save(folder / f"{client}.key")
     leaked = fedseal.export(robwe, 7, tmp_path / "leak.safetensors")
     found = fedseal.trace(leaked, folder)
-    assert (found.clients, found.keys_tried) == ((7,), 1000)
+    assert (found.recipients, found.keys_tried) == (("client-7",), 1000)
     assert found.p_values[0] == pytest.approx(1000 * 0.5**100, rel=1e-9, abs=0)
-    assert fedseal.trace(robwe / "models/global.safetensors", robwe / "keys").clients == ()
+    assert fedseal.trace(robwe / "models/global.safetensors", robwe / "keys").recipients == ()

@@ -50,7 +50,7 @@ def _fail(message: str, as_json: bool) -> NoReturn:
     err.print(message)
     if as_json:
         answer = {"verified": None, "conclusive": None, "p_value": None}
-        print_json(answer | {"clients": None, "recipients": None, "error": message})
+        print_json(answer | {"recipients": None, "error": message})
     raise typer.Exit(2)
 
 

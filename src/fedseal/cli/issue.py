@@ -16,7 +16,8 @@ def issue(
     ],
     folder: Annotated[Path, typer.Option("--out", metavar="DIR", help="Copies go to DIR/NAME/.")],
     strength: Annotated[
-        float | None, typer.Option(metavar="X", help="In deviations. By default, by the size.")
+        float | None,
+        typer.Option(metavar="X", help="A share of each weight. The default suits the model."),
     ] = None,
     frozen: Annotated[
         list[str] | None,

@@ -1,9 +1,9 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from fedseal.cli.console import AsJson, command_line, out, print_json
+from fedseal.cli.console import AsJson, out, print_json
 from fedseal.cli.stamp import Certificates
 from fedseal.cli.trace import Examples, Queries, ServedModel
 from fedseal.cli.verify import Base, Model, Timeout
@@ -31,13 +31,13 @@ def judge(
     as_json: AsJson = False,
 ) -> None:
     """Repeat the check of each claim, and write a finding in HTML. Exits like verify."""
-    from fedseal.disputes import judging, page
+    from fedseal.disputes import judging
 
     file = file or claims[0].parent / f"{claims[0].stem}.finding.html"
-    page.require_free(file)
     finding = judging.judge(
         claims,
         suspect,
+        out=file,
         base=base,
         model=model,
         certificates=certificates or (),
@@ -47,15 +47,6 @@ def judge(
         served_model=served_model,
         timeout=timeout,
     )
-    options: dict[str, list[Any]] = {
-        "suspect": [finding.suspect.name],
-        "base": [base],
-        "model": [model],
-    }
-    options |= {"certificates": certificates or [], "digest": digest or []}
-    options |= {"examples": [examples], "queries": [queries], "served-model": [served_model]}
-    words = [w for name, own in options.items() for v in own if v for w in (f"--{name}", v)]
-    page.write_finding(finding, file, command_line("judge", *claims, *words))
     if as_json:
         print_json(finding.to_dict() | {"finding": str(file)})
     else:

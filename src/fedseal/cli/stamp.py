@@ -25,7 +25,8 @@ def stamp(
     from fedseal.disputes import stamping
     from fedseal.registry.entries import printable
 
-    file, found = stamping.stamp(registry, authority, certificates or (), timeout)
+    found = stamping.stamp(registry, authority, certificates or (), timeout)
+    file = stamping.registry_file(registry)
     if as_json:
         said = {
             "digest": found.digest,

@@ -1,13 +1,13 @@
-"""`claim`: writing what an arbiter needs to repeat a check, and no more."""
+"""Drafting a claim: what an arbiter needs to repeat a check, and no more."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from fedseal.disputes.claims import Claim, is_claim
+from fedseal.disputes.claims import Claim
 from fedseal.disputes.grounds import Case, Models, Outcome
 from fedseal.disputes.key_grounds import KeyGrounds, secret_to_reveal
 from fedseal.disputes.leak_grounds import MAX_RECIPIENTS, LeakGrounds
@@ -29,16 +29,7 @@ class Draft:
     outcome: Outcome
     claim: Claim | None = None
     """Absent if the claim does not hold."""
-    models: Models | None = None
-
-    def save(self, path: Path) -> None:
-        assert self.claim
-        self.claim.save(path, self.models or {})
-
-
-def require_free(path: Path) -> None:
-    if path.exists() and not is_claim(path):
-        raise FedsealError(f"{path} exists and is not a claim. Choose another name.")
+    models: Models = field(default_factory=dict)
 
 
 def claim_mark(

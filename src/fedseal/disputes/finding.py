@@ -114,8 +114,12 @@ class Finding:
     base: Suspect | None
     rulings: tuple[Ruling, ...]
 
+    def __bool__(self) -> bool:
+        return self.verified
+
     @property
     def verified(self) -> bool:
+        """Whether any claim holds."""
         return any(ruling.outcome.verified for ruling in self.rulings)
 
     @property

@@ -1,6 +1,8 @@
 """`judge`: repeating each claim's check on the arbiter's own copy of the suspect."""
 
-from collections.abc import Sequence
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from cryptography import x509
 from fedseal.disputes.claims import Claim, load_claim
 from fedseal.disputes.finding import Finding, Ruling
 from fedseal.disputes.grounds import Case, Models, Outcome
+from fedseal.disputes.page import require_free, write_finding
 from fedseal.disputes.subject import Subject
 from fedseal.errors import CannotCheck, FedsealError, as_cannot_check, first_line
 from fedseal.fingerprints.queries.opening import QueryOptions
@@ -17,23 +20,53 @@ from fedseal.formats.stored_model import hash_of_files
 from fedseal.registry.registration import position_of
 from fedseal.registry.registry import Registry
 from fedseal.registry.timestamps import Dates, load_certificates
+from fedseal.storage import File, as_path, as_paths
+from fedseal.suspects.building import Model
 from fedseal.suspects.opening import Source
 
 
 def judge(
-    claims: Sequence[Path],
+    claims: File | Iterable[File],
     suspect: Source,
     *,
+    out: File | None = None,
     base: Source | None = None,
-    model: str | None = None,
-    certificates: Sequence[Path] = (),
-    digests: Sequence[str] = (),
+    model: Model | None = None,
+    certificates: File | Iterable[File] = (),
+    digests: str | Iterable[str] = (),
     examples: Any = None,
     queries: int | None = None,
     served_model: str | None = None,
     timeout: float = 30,
 ) -> Finding:
-    """Raises `CannotCheck` if a file is refused, or if no claim holds and one gave no answer."""
+    """Repeats the check of each claim on your own copy of the suspect.
+
+    Args:
+        claims: The file of one claim, or those of rivals.
+        suspect: The model in dispute, in any form that `verify` or `trace` takes.
+        out: Where to write the finding as an HTML page. Only an earlier finding is replaced.
+        base: The public model, from its publisher. A claim that it shows too fails.
+        model: The architecture, for a suspect that must be run.
+        certificates: Root certificates of the timestamp authorities that you trust, as PEM.
+        digests: Registries' digests that you know to have been published.
+        examples: A few inputs, which give the queries their form.
+        queries: The most inputs or prompts to send.
+        served_model: Which of an OpenAI-compatible server's models to ask.
+        timeout: The seconds to wait for each of an endpoint's answers.
+
+    Returns:
+        A ruling on each claim, and which was dated first. It is true if a claim holds.
+
+    Raises:
+        CannotCheck: A file is refused, or no claim holds and one gave no answer.
+        FedsealError: No claim was given, or `out` holds something else.
+    """
+    claims, certificates = as_paths(claims), as_paths(certificates)
+    digests = [digests] if isinstance(digests, str) else list(digests)
+    if not claims:
+        raise FedsealError("Give at least one claim.")
+    if out is not None:
+        require_free(as_path(out))
     with as_cannot_check():
         trusted = load_certificates(certificates)
         loaded = {file: load_claim(file) for file in claims}
@@ -48,7 +81,30 @@ def judge(
     unanswered = [ruling for ruling in rulings if ruling.outcome.verified is None]
     if unanswered and not finding.verified:
         raise CannotCheck(unanswered[0].lines()[1])
+    if out is not None:
+        given: dict[str, Sequence[object]] = {
+            "suspect": [finding.suspect.name],
+            "base": [base],
+            "model": [model],
+            "certificates": certificates,
+            "digest": digests,
+            "examples": [examples],
+            "queries": [queries],
+            "served-model": [served_model],
+        }
+        write_finding(finding, as_path(out), _command(claims, given))
     return finding
+
+
+def _command(claims: list[Path], options: Mapping[str, Sequence[object]]) -> str:
+    """The command that repeats a hearing. A Python object is shown as a placeholder."""
+    words = ["fedseal", "judge", *map(str, claims)]
+    for name, values in options.items():
+        for value in values:
+            if value is not None:
+                is_text = isinstance(value, str | int | os.PathLike)
+                words += [f"--{name}", str(value) if is_text else name.upper()]
+    return shlex.join(words)
 
 
 def _published(registries: list[Registry | None], digests: Sequence[str]) -> list[int | None]:

@@ -72,4 +72,4 @@ def trace_keys(
     clients, p_values, each_sure = zip(*named) if named else ((), (), ())
     names = tuple(f"client-{client}" for client in clients)
     conclusive = bool(named) and all(each_sure)
-    return Trace(clients, p_values, len(chances), tuple(unchecked), names, conclusive)
+    return Trace(names, p_values, len(chances), conclusive, unchecked=tuple(unchecked))

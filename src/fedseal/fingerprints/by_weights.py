@@ -13,6 +13,7 @@ from fedseal.fingerprints.readings import Readings, readings_of
 from fedseal.fingerprints.result import Trace
 from fedseal.fingerprints.scoring import marked_values, scores_of, screened_share
 from fedseal.fingerprints.unrecorded_mean import is_untrained, perhaps_senders
+from fedseal.statistics import CONCLUSIVE
 from fedseal.suspects.suspect import Suspect
 
 _LEADING_BUDGET = 2e8
@@ -39,14 +40,14 @@ def trace_weights(suspect: Suspect, history: History) -> Trace:
 
 
 def _decided(suspect: Suspect, readings: Readings, history: History) -> Trace:
-    """Tests the whole of the weights, and then their leading parts if that names nobody."""
+    """Tests the whole of the weights, and then their leading parts unless that settles it."""
     scores = _scores(readings, history, history.issued, [None])
     tested = _latest_within_budget(history)
     ids = {model.marking.id for model in tested}
     tries = count_tests(history, scores)
     tries += len(RANKS) * count_tests(history, [s for s in scores if s.model_id in ids])
     found = decide(history, scores, "weights", tries, _senders(suspect, history, scores))
-    if found.recipients or found.undecided:
+    if found.undecided or (found and min(leak.p_value for leak in found.leaks) <= CONCLUSIVE):
         return found
     origin = _origin(suspect, history)
     leading = _scores(readings, history, tested, [LeadingPart(rank, origin) for rank in RANKS])
@@ -81,6 +82,9 @@ def _origin(suspect: Suspect, history: History) -> Mapping[str, Tensor]:
 
 def _senders(suspect: Suspect, history: History, scores: Sequence[Score]) -> set[str]:
     senders, last = perhaps_senders(history, scores), history.models[-1]
+    if last.restored and history.may_lack_last_mean:
+        # A large member whose upload was left unrestored can be most of the missing aggregate.
+        senders |= last.in_missing_model.intersection(last.secrets) - last.restored
     return set() if not senders or is_untrained(_as_named_in(suspect, last), last) else senders
 
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedseal.errors import FedsealError
+from fedseal.errors import CannotCheck, FedsealError
 from fedseal.fingerprints.correlation import Correlation
-from fedseal.fingerprints.folder import KeeperFolder
+from fedseal.fingerprints.folder import IssuedModel, KeeperFolder
 from fedseal.fingerprints.marking import Marking
+from fedseal.formats.lazy_weights import LazyWeights
+from fedseal.formats.matching import find_copies
 
 MOST_OF_AN_OFFSET = 0.75
 """A share that a copy keeps through training, and that no ordinary aggregate reaches."""
@@ -65,18 +67,37 @@ def require_no_offset(keeper: KeeperFolder, weights: Mapping[str, Tensor], sha25
     restored: set[str] = set()
     for model in reversed(recent):
         restored |= model.restored
-        if not (secrets := keeper.secrets_of(model.recipients.keys() - restored)):
-            continue
-        unmarked = model.unchecked_weights()
-        carried = carried_offsets(weights, unmarked, model.marking, secrets)
-        name, *others = sorted(carried, key=lambda name: -carried[name].z)
-        if carried[name].share < MOST_OF_AN_OFFSET or carried[name].z < _SURE:
-            continue
-        latest = carried_offsets(recent[-1].unchecked_weights(), unmarked, model.marking, secrets)
-        if latest[name].z < _SHOWS and all(carried[other].z < _SHOWS for other in others):
+        # A client that keeps its own model may return an older offset, which `restore` leaves.
+        names = model.recipients.keys() - (set() if model is recent[-1] else restored)
+        secrets = keeper.secrets_of(names)
+        if secrets and (name := _carrier(weights, model, secrets, recent[-1])):
             raise FedsealError(
                 f"These weights still carry the fingerprint of '{name}', from round "
                 f"{model.recipients[name]}, so a leak of the new copy would point to '{name}' too. "
                 f"Issue the unmarked model. If '{name}' trained these weights, take its offset off "
                 "first with Fingerprinter.restore()."
             )
+
+
+def _carrier(
+    weights: Mapping[str, Tensor],
+    model: IssuedModel,
+    secrets: Mapping[str, bytes],
+    latest: IssuedModel,
+) -> str | None:
+    """Whose offset on `model` is in the weights, if the test could not allow for it."""
+    unmarked = model.unchecked_weights()
+    is_renamed = model.marking.scales.keys().isdisjoint(weights)
+    if is_renamed:
+        try:
+            weights = find_copies(LazyWeights.of(weights), unmarked, partial=True)[0]
+        except CannotCheck:
+            return None
+    carried = carried_offsets(weights, unmarked, model.marking, secrets)
+    name, *others = sorted(carried, key=lambda name: -carried[name].z)
+    is_copy = carried[name].share > MOST_OF_AN_OFFSET and all(carried[n].z < _SHOWS for n in others)
+    # Images are measured only in later models that have the same names.
+    if carried[name].z < _SURE or not (is_copy or is_renamed):
+        return None
+    on_record = carried_offsets(latest.unchecked_weights(), unmarked, model.marking, secrets)
+    return name if on_record[name].z < _SHOWS else None

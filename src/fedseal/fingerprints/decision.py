@@ -20,6 +20,20 @@ WORTH_CHECKING = 4.5
 """Every threshold is higher, so the images of those who score less need not be measured."""
 _SIDES = 2
 """A large negative score is evidence too: a thief took off more than its offset."""
+_MEAN_NOTE = (
+    "The suspect was trained from the last copies, and may be the server's own mean of uploads "
+    "that it did not restore. Record the server's last model with Fingerprinter.remember(), and "
+    "trace again. If those copies were never uploaded, give --no-uploads."
+)
+_MISSING_MODEL_NOTE = (
+    "Part of an offset shows, but its recipient's uploads went into a model that the keeper does "
+    "not hold, which could explain it. Record the server's last model with "
+    "Fingerprinter.remember(), or put back what the folder has lost, and trace again."
+)
+_LATER_MODEL_NOTE = (
+    "Most of an offset shows, but later models on record hold so much of it that the suspect could "
+    "come from them. Restoring every upload prevents that."
+)
 
 
 @dataclass(frozen=True)
@@ -76,26 +90,21 @@ def decide(
             own = series[name, best[name][0].form]
             leak = _leak(best[name], own, models, threshold, tries)
             leaks.append(leak if method == "weights" else replace(leak, share=None))
+    in_later_model = {
+        score.recipient
+        for score in scores
+        if highest[score.recipient] < threshold <= score.z
+        and (score.share or 0.0) > MOST_OF_AN_OFFSET
+    }
     notes = [RESEARCH_NOTE] if history.is_research else []
-    if in_mean:
-        notes.append(_MEAN_NOTE.format(count=len(in_mean)))
-    if in_missing_model:
-        notes.append(_MISSING_MODEL_NOTE.format(count=len(in_missing_model)))
+    undecided = (
+        (in_mean, _MEAN_NOTE),
+        (in_missing_model, _MISSING_MODEL_NOTE),
+        (in_later_model, _LATER_MODEL_NOTE),
+    )
+    notes += [note for names, note in undecided if names]
     found = Trace.of(leaks, method, highest, threshold, tries)
-    return replace(found, notes=tuple(notes), undecided=len(in_mean) + len(in_missing_model))
-
-
-_MEAN_NOTE = (
-    "The suspect is a trained mean of the last copies, and {count} of their recipients show in it. "
-    "So is a server's own mean of uploads that it did not restore. Record the server's last model "
-    "with Fingerprinter.remember(), and trace again. If those copies were never uploaded, give "
-    "--no-uploads."
-)
-_MISSING_MODEL_NOTE = (
-    "Part of the offsets of {count} recipients shows, but their uploads went into a model that the "
-    "keeper does not hold, which could explain it. Record the server's last model with "
-    "Fingerprinter.remember(), or put back what the folder has lost, and trace again."
-)
+    return replace(found, notes=tuple(notes), undecided=sum(len(names) for names, _ in undecided))
 
 
 def count_tests(history: History, scores: Sequence[Score]) -> int:

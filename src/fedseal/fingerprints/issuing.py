@@ -46,10 +46,18 @@ class _Hashed:
 class Fingerprinter:
     """Gives each recipient a copy of a model with a secret offset, and keeps the evidence.
 
-    `strength` is the offset's size as a share of each weight; by default it follows the model's
-    size and kind. `budget_mb` caps the unmarked models on disk, and the oldest go first. The
-    folder remembers both. Tensors whose names match a pattern in `frozen` get no offset. `secret`
-    makes an experiment repeatable, and its results then prove nothing.
+    Args:
+        folder: Where the secret, the record and the unmarked models are kept. It is made if it is
+            new, and remembers the strength and the budget.
+        strength: The offset's size as a share of each weight. By default it follows the model's
+            size and kind.
+        budget_mb: A cap on the unmarked models on disk. The oldest go first, and their copies can
+            then not be traced.
+        frozen: Patterns of the names of public tensors, which get no offset.
+        secret: Makes an experiment repeatable. Its results then prove nothing.
+
+    Raises:
+        FedsealError: An option is out of range, or the folder is damaged or cannot be written.
     """
 
     def __init__(
@@ -114,13 +122,37 @@ class Fingerprinter:
     def restore(
         self, upload: Mapping[str, Tensor], sender: str, sent: Mapping[str, Tensor]
     ) -> Weights:
-        """The upload without its sender's offset. `sent` is the unmarked model it was issued."""
+        """Takes a sender's offset off its upload. Do this before clipping or averaging.
+
+        Args:
+            upload: The weights that the sender trained from its copy.
+            sender: The name to which that copy was issued.
+            sent: The unmarked model that went into `issue`.
+
+        Returns:
+            The upload without the offset.
+
+        Raises:
+            FedsealError: The sender got no copy of `sent`, or the upload is malformed.
+        """
         return self.restore_mean(upload, {sender: 1.0}, sent)
 
     def restore_mean(
         self, mean: Mapping[str, Tensor], senders: Mapping[str, float], sent: Mapping[str, Tensor]
     ) -> Weights:
-        """A weighted mean of uploads without its senders' offsets, for secure aggregation."""
+        """Takes the senders' offsets off a weighted mean of uploads, for secure aggregation.
+
+        Args:
+            mean: The weighted mean of the uploads.
+            senders: The weight of each sender in that mean.
+            sent: The unmarked model that went into `issue`.
+
+        Returns:
+            The mean without the offsets.
+
+        Raises:
+            FedsealError: A sender got no copy of `sent`, or the mean is malformed.
+        """
         _require_tensors(mean)
         require_numbers(mean, "the upload")
         total = sum(senders.values())
@@ -142,8 +174,10 @@ class Fingerprinter:
         if share < MOST_OF_AN_OFFSET and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "An upload holds %.0f%% of its offset, so only that was taken off. If the server "
-                "clips, it must restore before it clips, or the offset uses up the clipping norm.",
+                "The upload of %s holds %.0f%% of its offset, so only that was taken off. That is "
+                "right for a client that blends in its own model. Otherwise check `sender` and "
+                "`sent`, and that the server does restore before it clips.",
+                ", ".join(name for _, name in answered),
                 100 * share,
             )
         with self._keeper.locked():
@@ -155,9 +189,18 @@ class Fingerprinter:
     def calibrate(
         self, weights: Mapping[str, Tensor], metric: Callable[[Weights], float], loss: float
     ) -> float:
-        """Sets, and returns, the highest strength at which copies lose at most `loss` of a metric.
+        """Sets the highest strength at which copies lose at most `loss` of a metric.
 
-        `metric` scores a set of weights, and higher is better. It is called up to 19 times.
+        Args:
+            weights: The unmarked model.
+            metric: Scores a set of weights, where higher is better. It is called up to 19 times.
+            loss: How much of the metric a copy may lose.
+
+        Returns:
+            The strength, which the folder remembers.
+
+        Raises:
+            FedsealError: Even the lowest strength loses more.
         """
         hashed, frozen = self._hashed(weights), self._frozen_in(weights)
 
@@ -179,7 +222,14 @@ class Fingerprinter:
         return strength
 
     def remember(self, weights: Mapping[str, Tensor]) -> None:
-        """Store a model that uploads went into, if others may see it without its being issued."""
+        """Records a model that uploads went into and that is not issued, such as the last.
+
+        Args:
+            weights: The aggregate. Tracing needs it to tell a leak from an upload.
+
+        Raises:
+            FedsealError: The weights hold NaN, or exceed the disk budget.
+        """
         with self._keeper.locked():
             self._stored(self._hashed(weights), weights)
 

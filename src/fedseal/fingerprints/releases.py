@@ -1,6 +1,5 @@
 """`issue`: a fingerprinted copy of a model's file or folder for each recipient."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -19,9 +18,7 @@ from fedseal.formats.writing.variants import (
     require_no_unmarked_repeat,
 )
 from fedseal.models.weights import Weights
-from fedseal.storage import as_path
-
-File = str | os.PathLike[str]
+from fedseal.storage import File, as_path
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,9 @@ class Leak:
     round: int
     """That of the copy which shows most."""
     model_id: str
+    """The hash of that round's unmarked model and of how it was marked."""
     z: float
+    """The score, in standard deviations, less what the recipient's uploads could explain."""
     p_value: float
     """Corrected for every recipient, round and reading that was tried."""
     share: float | None
@@ -29,31 +31,37 @@ class Leak:
     rounds: tuple[int, ...]
     """Every round whose copy shows on its own."""
     conclusive: bool = False
+    """Whether no search for an offset that fits could have reached this score."""
 
 
 @dataclass(frozen=True)
 class Trace:
     """Who leaked a suspect. It is true if somebody is named."""
 
-    clients: tuple[int, ...]
-    """The numbers of the recipients, if each of their names is client-N."""
+    recipients: tuple[str, ...]
+    """Those who are named. The holder of a client's key is named client-N."""
     p_values: tuple[float, ...]
-    """One for each recipient that is named."""
+    """One for each recipient that is named, corrected for all that was tried."""
     keys_tried: int
-    unchecked: tuple[str, ...]
-    """For each key or model that gave no answer, the cause."""
-    recipients: tuple[str, ...] = ()
+    """How many recipients or keys were tested."""
     conclusive: bool = False
     """Somebody is named, and no search for a key that fits could have named any of them."""
     method: str = "keys"
+    """What was tested: weights, scores, labels, text or keys."""
     leaks: tuple[Leak, ...] = ()
+    """The round and the share of each named recipient's copy."""
     scores: dict[str, float] = field(default_factory=dict)
-    """Each recipient's highest score."""
+    """Each recipient's highest score, in standard deviations."""
     threshold: float | None = None
+    """The score that names a recipient."""
     tries: int = 0
-    notes: tuple[str, ...] = ()
+    """How many tests the p-values are corrected for."""
     undecided: int = 0
     """How many recipients show, but are not named because the keeper's record may lack a model."""
+    unchecked: tuple[str, ...] = ()
+    """For each key or model that gave no answer, the cause."""
+    notes: tuple[str, ...] = ()
+    """What was done to the suspect, and what to do next."""
 
     @classmethod
     def of(
@@ -64,15 +72,10 @@ class Trace:
         threshold: float,
         tries: int,
     ) -> Self:
-        names = tuple(leak.recipient for leak in leaks)
-        numbers = [name.removeprefix("client-") for name in names if name.startswith("client-")]
-        are_numbered = len(numbers) == len(names) and all(map(str.isdecimal, numbers))
         return cls(
-            clients=tuple(map(int, numbers)) if are_numbered else (),
+            recipients=tuple(leak.recipient for leak in leaks),
             p_values=tuple(leak.p_value for leak in leaks),
             keys_tried=len(scores),
-            unchecked=(),
-            recipients=names,
             method=method,
             leaks=tuple(leaks),
             scores=scores,
@@ -84,16 +87,17 @@ class Trace:
         return bool(self.recipients)
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the fields as JSON values, as `fedseal trace --json` prints them."""
         return asdict(self)
 
     def __str__(self) -> str:
         if self.method == "keys":
             lines = [
-                f"The suspect carries {len(self.clients) or 'none'} of {self.keys_tried} keys."
+                f"The suspect carries {len(self.recipients) or 'none'} of {self.keys_tried} keys."
             ]
             lines += [
-                f"  client {client}: p = {p_value:.2g}, corrected for the number of keys"
-                for client, p_value in zip(self.clients, self.p_values)
+                f"  {name.replace('-', ' ')}: p = {p_value:.2g}, corrected for the number of keys"
+                for name, p_value in zip(self.recipients, self.p_values)
             ]
         else:
             lines = [self._headline(), *map(_line_of, self.leaks)]
@@ -120,7 +124,8 @@ class Trace:
 
 def _line_of(leak: Leak) -> str:
     rounds = leak.rounds if len(leak.rounds) > 1 else (leak.round,)
-    when = f"round{'s' * (len(rounds) > 1)} {', '.join(map(str, rounds))}"
+    noun = "rounds" if len(rounds) > 1 else "round"
+    when = f"{noun} {', '.join(map(str, rounds))}"
     share = "" if leak.share is None else f", share {leak.share:.0%}"
     chance = "p < 1e-290" if leak.p_value < 1e-290 else f"p = {leak.p_value:.2g}"
     return f"  {leak.recipient}: {when}{share}, score {leak.z:.1f}, {chance}"

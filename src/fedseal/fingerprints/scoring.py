@@ -24,6 +24,7 @@ SCREENING_BUDGET = 2e9
 """The values of noise that are expanded before only the promising recipients are followed up."""
 _PROMISING = 2.5
 _SHORTEST_RUN = 1 / 8
+_UNTOUCHED = 0.95
 _VALUES_OF_ERROR = 1 << 13
 
 
@@ -89,12 +90,15 @@ class _Sums:
         self._correlation = Correlation(first.marking, secrets, 2)
         self._gains = np.zeros(2)
         """What the whole of an offset would add to a product."""
+        self._energy = 0.0
+        """The weighted sum of the first residual's squares."""
         self._images: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((len(secrets), 2)))
         """The products that each later model would give in the suspect's place."""
         self._image_variances: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
 
     def add(self, residual: Residual, part: slice, with_images: bool) -> None:
         factors = gains = precision_of(residual)
+        self._energy += float((factors[0] * residual.values[0].square()).flatten()[part].sum())
         if residual.amplitudes is not None:
             factors = factors * residual.amplitudes
             gains = factors * residual.amplitudes
@@ -125,6 +129,8 @@ class _Sums:
             of_images = np.maximum(of_images, explained)
         z, explained = products / lengths, of_images / lengths
         shares = products[:, 0] / max(self._gains[0], 1e-30)
+        # Nothing made from later models is one recipient's offset and almost nothing else.
+        explained[shares * products[:, 0] > _UNTOUCHED * self._energy] = 0
         for name, own_z, own_explained, share in zip(self._secrets, z, explained, shares.tolist()):
             # The weaker of the two is kept: each residual can be biased where the other is not.
             weaker = float(min(own_z, key=abs)) if own_z.prod() > 0 else 0.0

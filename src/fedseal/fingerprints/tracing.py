@@ -1,6 +1,5 @@
 """`trace`: whose copy a suspect was made from."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,22 +14,20 @@ from fedseal.fingerprints.history import History, history_of
 from fedseal.fingerprints.queries import QueryOptions, trace_queries
 from fedseal.fingerprints.result import Trace
 from fedseal.registry.registry import Registry, load_registry
+from fedseal.storage import File
 from fedseal.suspects.opening import Source, open_suspect
 from fedseal.suspects.suspect import Suspect
 from fedseal.verification.verifying import examine_suspect
 
-File = str | os.PathLike[str]
-
 
 def trace(
     suspect: Source,
-    keys: File | None = None,
+    keys: File,
     base: Source | None = None,
     model: str | nn.Module | None = None,
     examples: Any = None,
     queries: int | None = None,
     *,
-    folder: File | None = None,
     registry: File | Registry | None = None,
     reference: Source | None = None,
     timeout: float = 30,
@@ -39,23 +36,33 @@ def trace(
     no_uploads: bool = False,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Trace:
-    """Names the recipients whose copies a suspect was made from, or raises `CannotCheck`.
+    """Names the recipients whose copies a suspect was made from.
 
-    `keys`, or by another name `folder`, is a `Fingerprinter`'s folder or a run that has one. `base`
-    is the public model that training began from, which is needed where an adapter was merged into
-    it. A folder without fingerprints is searched for clients' keys, and `reference` then undoes
-    disguises.
+    Args:
+        suspect: A file, folder or URL, a state dict, a module, or a function that answers.
+        keys: A `Fingerprinter`'s folder, or a run that has one. A folder without fingerprints is
+            searched for RobWE clients' keys.
+        base: The public model that training began from. It is needed where an adapter was merged
+            into it, and helps against a thief who cleaned its copy with it.
+        model: The architecture, for a suspect that is traced by its answers.
+        examples: A few inputs, which give the queries their form, or a list of prompts.
+        queries: The most inputs or prompts to send.
+        registry: A registry that must commit to the keeper or the keys.
+        reference: Your own copy of the model, to undo disguises when clients' keys are searched.
+        timeout: The seconds to wait for each of an endpoint's answers.
+        answers: Where the suspect's answers are saved, or were saved by an earlier trace.
+        served_model: Which of an OpenAI-compatible server's models to ask.
+        no_uploads: Says that the last copies were never sent back. Without it, a trained mean of
+            most of them names nobody, because it may be the server's own.
+        progress: Called with a stage, the queries done and their total.
 
-    A suspect that only answers is traced through `model`, the architecture, with at most `queries`
-    inputs of the form of `examples`. `answers` is where they are saved, or were by an earlier
-    trace. `served_model` picks one of an OpenAI-compatible server's models.
+    Returns:
+        Who is named, and how surely. It is true if somebody is named.
 
-    A trained mean of most of the last copies may be the server's own, and names nobody. Give
-    `no_uploads` if the recipients never sent those copies back.
+    Raises:
+        CannotCheck: The suspect is damaged, does not answer or is another architecture, or the
+            keeper's folder has lost what the test needs.
     """
-    keys = keys or folder
-    if keys is None:
-        raise CannotCheck("Give the folder that holds the fingerprints or the keys.")
     with as_cannot_check():
         registered = None if registry is None else load_registry(registry)
         found_folder = find_keeper(keys)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 
@@ -45,7 +46,9 @@ def node_identity(folder: str | os.PathLike[str]) -> str:
 def _secret_in(folder: Path) -> bytes:
     file = folder / "identity.json"
     if not file.exists():
-        write_document(file, {"version": 1, "secret": os.urandom(SECRET_BYTES).hex()}, secret=True)
+        write_document(
+            file, {"version": 1, "secret": secrets.token_bytes(SECRET_BYTES).hex()}, secret=True
+        )
         logging.getLogger("flwr").warning(
             "This node keeps its keys in %s. Back it up.", file.parent
         )

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import secrets
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -94,7 +95,7 @@ class Secrets:
             stored = load_key(path)
             return stored.secret, stored.research
         if self._seed is None:
-            return os.urandom(expansion.SECRET_BYTES), False
+            return secrets.token_bytes(expansion.SECRET_BYTES), False
         return expansion.derive_secret(bytes(32), f"research/{self._seed}/{client}"), True
 
 
