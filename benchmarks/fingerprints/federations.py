@@ -30,6 +30,9 @@ class Images:
             (2 * torch.cat(list(part.batches(5000))) - 1, part.labels)
             for part in (corpus.train, corpus.test)
         )
+        if (self.train[1].diff() >= 0).all():  # a folder of images comes one class after another
+            order = torch.randperm(len(self.train[1]), generator=torch.Generator().manual_seed(0))
+            self.train = tuple(part[order] for part in self.train)
         channels, side, _ = self.train[0].shape[1:]
         self.shape = channels, 32 * (side // 4) ** 2
 

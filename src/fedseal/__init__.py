@@ -7,22 +7,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fedseal.disputes.filing import claim as claim
+    from fedseal.data.sample_data import sample_data as sample_data
     from fedseal.disputes.filing import Filing as Filing
-    from fedseal.disputes.judging import judge as judge
+    from fedseal.disputes.filing import claim as claim
     from fedseal.disputes.finding import Finding as Finding
     from fedseal.disputes.finding import Ruling as Ruling
+    from fedseal.disputes.judging import judge as judge
     from fedseal.disputes.stamping import stamp as stamp
-    from fedseal.registry.timestamps import Timestamp as Timestamp
-    from fedseal.fingerprints.result import Trace as Trace
-    from fedseal.fingerprints.result import Leak as Leak
-    from fedseal.fingerprints.releases import Release as Release
-    from fedseal.data.sample_data import sample_data as sample_data
     from fedseal.errors import CannotCheck as CannotCheck
     from fedseal.errors import FedsealError as FedsealError
+    from fedseal.federation.messages import Broadcast as Broadcast
+    from fedseal.federation.messages import Receipt as Receipt
+    from fedseal.federation.messages import Upload as Upload
     from fedseal.fingerprints.issuing import Fingerprinter as Fingerprinter
+    from fedseal.fingerprints.releases import Release as Release
     from fedseal.fingerprints.releases import issue as issue
+    from fedseal.fingerprints.result import Leak as Leak
+    from fedseal.fingerprints.result import Trace as Trace
     from fedseal.fingerprints.tracing import trace as trace
+    from fedseal.registry.registration import Registration as Registration
+    from fedseal.registry.timestamps import Timestamp as Timestamp
     from fedseal.schemes.robwe.checks import check_model as check_model
     from fedseal.schemes.robwe.client import RobWEClient as RobWEClient
     from fedseal.schemes.robwe.server import RobWEServer as RobWEServer
@@ -36,15 +40,22 @@ if TYPE_CHECKING:
     from fedseal.simulation.reproduce.reproducing import reproduce as reproduce
     from fedseal.verification.verdict import Verdict as Verdict
     from fedseal.verification.verifying import verify as verify
+    from fedseal.watermarks.count import Count as Count
+    from fedseal.watermarks.queries import DetectionRates as DetectionRates
 
 # Imported on first use, because Flower starts a new process for every message.
 _HOMES = {
+    "Broadcast": "federation.messages",
     "CannotCheck": "errors",
+    "Count": "watermarks.count",
+    "DetectionRates": "watermarks.queries",
     "FedsealError": "errors",
     "Filing": "disputes.filing",
     "Finding": "disputes.finding",
     "Fingerprinter": "fingerprints.issuing",
     "Leak": "fingerprints.result",
+    "Receipt": "federation.messages",
+    "Registration": "registry.registration",
     "Release": "fingerprints.releases",
     "Reproduction": "simulation.reproduce.reproducing",
     "RobWEClient": "schemes.robwe.client",
@@ -53,6 +64,7 @@ _HOMES = {
     "Sanitizer": "schemes.sanitizer.server",
     "Timestamp": "registry.timestamps",
     "Trace": "fingerprints.result",
+    "Upload": "federation.messages",
     "Verdict": "verification.verdict",
     "attack": "simulation.experiment.attacking",
     "check_model": "schemes.robwe.checks",

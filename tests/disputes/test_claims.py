@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from support import ROOT, cli
 
 import fedseal
-from fedseal.disputes.page import chance_in_words
+from fedseal.disputes.reports import chance_in_words
 from fedseal.fingerprints.folder import KeeperFolder
 from fedseal.registry.commitments import Commitment
 from fedseal.registry.keys import Key, Secrets, bare_server_key, load_key

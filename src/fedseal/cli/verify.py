@@ -41,7 +41,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check a suspect against a key. Exits 0 if verified, 1 if not, 2 if it could not check."""
-    from fedseal.disputes.page import require_free_for_report, write_report
+    from fedseal.disputes.reports import require_free_for_report, write_report
     from fedseal.registry.keys import load_key
     from fedseal.verification import verifying as verification
 

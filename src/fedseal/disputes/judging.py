@@ -12,7 +12,7 @@ from cryptography import x509
 from fedseal.disputes.claims import Claim, load_claim
 from fedseal.disputes.finding import Finding, Ruling
 from fedseal.disputes.grounds import Case, Models, Outcome
-from fedseal.disputes.page import require_free, write_finding
+from fedseal.disputes.reports import require_free, write_finding
 from fedseal.disputes.subject import Subject
 from fedseal.errors import CannotCheck, FedsealError, as_cannot_check, first_line
 from fedseal.fingerprints.queries.opening import QueryOptions

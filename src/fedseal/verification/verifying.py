@@ -1,6 +1,5 @@
 """`verify`: whether a suspect carries a key's mark."""
 
-import os
 from dataclasses import replace
 
 from torch import nn
@@ -9,12 +8,12 @@ from fedseal.errors import as_cannot_check, refuse_key_text
 from fedseal.registry.keys import Key, load_key
 from fedseal.registry.registration import position_of, registration_in
 from fedseal.registry.registry import Registry, load_registry
+from fedseal.storage import File
 from fedseal.suspects.opening import Source, open_suspect
 from fedseal.verification.deciding import examine
 from fedseal.verification.examination import Examination
 from fedseal.verification.verdict import Verdict
 
-File = str | os.PathLike[str]
 _AGE_UNPROVEN = (
     "The key's age is unproven: only a registry with a digest that was published earlier, or with "
     "a timestamp that `fedseal judge` accepts, shows that the key is older than the suspect."
