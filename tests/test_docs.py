@@ -1,6 +1,7 @@
 """The manual's commands and code run, and the examples do what they say."""
 
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -128,6 +129,12 @@ def test_the_recorded_runs_are_valid_experiments_that_the_benchmarks_name(file):
     assert load_experiment(file) != load_experiment({})
     pages = [page.read_text(encoding="utf-8") for page in ROOT.glob("docs/benchmarks/*.md")]
     assert any(f"benchmarks/{file.name}" in page for page in pages)
+
+
+def test_the_generated_reference_is_up_to_date():
+    pages = runpy.run_path(str(ROOT / "scripts/reference.py"))["pages"]()
+    for page, text in pages.items():
+        assert page.read_text(encoding="utf-8") == text, "Run `make reference`."
 
 
 def test_every_setting_and_preset_is_in_the_manual():
