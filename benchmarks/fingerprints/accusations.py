@@ -40,7 +40,8 @@ class Hearing:
                 options["queries"] = QUERIES_OF_LEAKS if must_be_named else QUERIES_OF_OTHERS
             found = fedseal.trace(suspect, self.federation.folder, **options)
             judged = self._judged(suspect, options, found)
-            if not found.undecided:
+            # Where the record lacks the aggregate, a high score is withheld and not explained.
+            if self.federation.ending != "unrecorded":
                 innocents = (z for name, z in found.scores.items() if name != leaker)
                 self.highest_innocent = max([self.highest_innocent, *innocents])
             self.counts[f"{method}: suspects"] += 1
@@ -120,6 +121,6 @@ if __name__ == "__main__":
         print(f"seed {number}: innocents up to {heard.highest_innocent:.1f}", flush=True)
         for fault in heard.faults:
             print(f"  {fault}", flush=True)
-    print(f"{count} federations, and the highest score of an innocent is {highest:.1f}")
+    print(f"{count} federations. With a whole record, innocents score up to {highest:.1f}")
     for kind, total in sorted(totals.items()):
         print(f"{kind}: {total}")
