@@ -1,4 +1,4 @@
-"""How parties and lists of clients are named in messages."""
+"""How parties, lists of clients and p-values are written in messages."""
 
 
 def party_name(client: int | None) -> str:
@@ -11,3 +11,8 @@ def as_ranges(numbers: tuple[int, ...] | list[int]) -> str:
     starts = [number for number in numbers if number - 1 not in present]
     ends = [number for number in numbers if number + 1 not in present]
     return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends))
+
+
+def stated_p_value(p_value: float) -> str:
+    """Floats end near 1e-300, so the smallest p-values are only bounds."""
+    return "p < 1e-290" if p_value < 1e-290 else f"p = {p_value:.2g}"

@@ -16,7 +16,9 @@ def reproduce(
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, max=100, help="Repeat over this many seeds.")] = 1,
     overrides: Overrides = None,
-    folder: Annotated[Path, typer.Option("--out", metavar="DIR")] = Path("results"),
+    folder: Annotated[
+        Path, typer.Option("--out", metavar="DIR", help="Where the runs and tables go.")
+    ] = Path("results"),
     plan: Annotated[bool, typer.Option("--plan", help="Estimate the time; train nothing.")] = False,
 ) -> None:
     """Run a table or figure of either paper, beside its published values."""

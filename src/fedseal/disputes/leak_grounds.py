@@ -18,6 +18,7 @@ from fedseal.registry.registry import Registry
 from fedseal.statistics import CONCLUSIVE, THRESHOLD, corrected, doubt, explained_by_base
 from fedseal.suspects.suspect import Suspect
 from fedseal.verification.deciding import cautions
+from fedseal.wording import stated_p_value
 
 MAX_RECIPIENTS = 100
 _FRAMING = (
@@ -25,8 +26,8 @@ _FRAMING = (
     "it could have leaked this one itself, or put another name on it."
 )
 _COMPLETE_RECORD = (
-    "A recipient's uploads leave an image of its fingerprint in later models. The test allows for "
-    "those in the claim, and relies on the claimant to have attached them all."
+    "If a recipient sent a trained copy back, later models hold a part of its fingerprint. The "
+    "test allows for the models in the claim, and relies on the claimant to have attached them all."
 )
 _RESEARCH = "the secret is a research one, which anyone can derive"
 _PICKED = "its answers or prompts were supplied, and could have been picked to suit"
@@ -187,7 +188,9 @@ class LeakGrounds(Grounds):
             headline = f"VERIFIED, as an indication only: {suspect} shows the fingerprint of "
             headline += f"{names}, but {why}."
         else:
-            headline = f"VERIFIED: {suspect} carries the fingerprint of {names}."
+            headline = (
+                f"VERIFIED: {suspect} carries the fingerprint of {names}. That is conclusive."
+            )
         needs = f"A verdict needs {THRESHOLD:g} or less, and a conclusive one {CONCLUSIVE:g}."
         return Outcome(
             verified=bool(shown),
@@ -204,7 +207,7 @@ class LeakGrounds(Grounds):
     def _weigh(self, copy: IssuedCopy, z: float, tries: int, case: Case) -> tuple[float, bool, str]:
         """The p-value, whether the copy shows, and a sentence that says so."""
         p_value = corrected(chance_of(z), tries)
-        line = f"“{copy.recipient}”, round {copy.round}: score {z:.1f}, p = {p_value:.2g}."
+        line = f"“{copy.recipient}”, round {copy.round}: score {z:.1f}, {stated_p_value(p_value)}."
         holds = p_value <= THRESHOLD
         if holds and (public := case.subject.base):
             own = copy.recorded(case, {copy.recipient: copy.secret}, {copy.recipient: copy.round})

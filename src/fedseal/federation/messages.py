@@ -36,8 +36,11 @@ class Upload:
     """What a client sends back. A transport must carry every field."""
 
     client: int
+    """The sender's number."""
     round: int
+    """That of the broadcast which it trained from."""
     weights: Weights
+    """The shared body after training."""
     samples: float
     """The size of the client's data if the server weights uploads by that, and otherwise 1."""
     key_digest: str | None = None
@@ -49,8 +52,11 @@ class Receipt:
     """What became of an upload. An accepted one has a reason if it was bounded."""
 
     client: int
+    """The sender's number."""
     accepted: bool
+    """Whether the upload goes into the next model."""
     reason: str = ""
+    """Why it was refused or bounded."""
     match_rate: float | None = None
     """Under RobWE, the share of its slice's bits that the upload holds."""
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from fedseal.statistics import CONCLUSIVE
+from fedseal.wording import stated_p_value
 
 RESEARCH_NOTE = "The secret is a research one, which anyone can derive, so this proves nothing."
 SUPPLIED_NOTE = (
@@ -18,6 +19,7 @@ class Leak:
     """A recipient whose copy went into the suspect."""
 
     recipient: str
+    """The name to which the copy was issued."""
     round: int
     """That of the copy which shows most."""
     model_id: str
@@ -113,7 +115,7 @@ class Trace:
         if not self.leaks:
             return f"NOT TRACED: no fingerprint shows, {among}. That clears nobody."
         if self.conclusive:
-            return f"TRACED to {len(self.leaks)} {among}."
+            return f"TRACED to {len(self.leaks)} {among}. That is conclusive."
         reason = (
             "the secret is a research one"
             if RESEARCH_NOTE in self.notes
@@ -127,5 +129,5 @@ def _line_of(leak: Leak) -> str:
     noun = "rounds" if len(rounds) > 1 else "round"
     when = f"{noun} {', '.join(map(str, rounds))}"
     share = "" if leak.share is None else f", share {leak.share:.0%}"
-    chance = "p < 1e-290" if leak.p_value < 1e-290 else f"p = {leak.p_value:.2g}"
+    chance = stated_p_value(leak.p_value)
     return f"  {leak.recipient}: {when}{share}, score {leak.z:.1f}, {chance}"
