@@ -102,7 +102,6 @@ MODELS = {
     "google-t5/t5-small": text_to_text,
     "google-bert/bert-base-uncased": masked,
     "HuggingFaceTB/SmolLM2-135M-Instruct": causal,
-    # The default was not chosen on these.
     "microsoft/resnet-50": classifier,
     "openai/whisper-base": speech,
     "google/flan-t5-small": text_to_text,

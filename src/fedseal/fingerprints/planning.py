@@ -62,8 +62,9 @@ def plan_marking(
 def default_strength(marked: Mapping[str, Tensor], ties: Iterable[str] = ()) -> float:
     """A larger or deeper model bears less noise, and shows a fingerprint with less."""
     blocks = {found[1] for name in marked if (found := _BLOCK.search(name))}
-    has_encoder = any("encoder." in name for name in marked)
-    if blocks and any(map(_VOCABULARY.search, [*marked, *ties])) and not has_encoder:
+    if blocks and any(map(_VOCABULARY.search, [*marked, *ties])):
+        if any("encoder." in name for name in marked):
+            return 0.01  # an error of the encoder's reaches every token that the decoder writes
         # Text shows only a strong offset. Each block adds alike to the model's divergence.
         return round(0.1 / math.sqrt(len(blocks)), 3)
     layers = sum(not is_peft_factor(name) for name in marked)
