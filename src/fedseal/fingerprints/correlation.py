@@ -28,7 +28,7 @@ class Correlation:
         self._squares = np.zeros(directions)
 
     def add(self, tensor: str, start: int, pieces: Tensor) -> None:
-        """`pieces` has a row for each direction: its values in a tensor from `start` onwards."""
+        """Adds a tensor's values from `start` onwards: a row for each direction, or one for all."""
         self._squares += pieces.square().sum(1).numpy()
         parts = [part.numpy() for part in pieces.split(CHUNK, 1)]
         noise = np.empty(min(CHUNK, pieces.shape[1]), np.float32)

@@ -104,7 +104,7 @@ class _Sums:
             gains = factors * residual.amplitudes
         factors, gains, values = (t.flatten(1)[:, part] for t in (factors, gains, residual.values))
         start = residual.start + part.start
-        self._correlation.add(residual.tensor, start, (factors * values).expand(2, -1))
+        self._correlation.add(residual.tensor, start, factors * values)
         self._gains += residual.coverage * gains.sum(1).numpy()
         if not (with_images and (later := residual.later()).ids):
             return
