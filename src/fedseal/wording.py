@@ -1,4 +1,6 @@
-"""How parties, lists of clients and p-values are written in messages."""
+"""How parties, lists of clients, p-values and commands are written in messages."""
+
+import shlex
 
 
 def party_name(client: int | None) -> str:
@@ -16,3 +18,7 @@ def as_ranges(numbers: tuple[int, ...] | list[int]) -> str:
 def stated_p_value(p_value: float) -> str:
     """Floats end near 1e-300, so the smallest p-values are only bounds."""
     return "p < 1e-290" if p_value < 1e-290 else f"p = {p_value:.2g}"
+
+
+def command_line(*words: object) -> str:
+    return shlex.join(["fedseal", *map(str, words)])

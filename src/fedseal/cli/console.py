@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -91,10 +90,6 @@ def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> No
     for row in rows:
         table.add_row(*row)
     out.print(table, soft_wrap=False)
-
-
-def command_line(*words: object) -> str:
-    return shlex.join(["fedseal", *map(str, words)])
 
 
 @contextmanager

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from fedseal.cli.console import command_line, out
+from fedseal.cli.console import out
 from fedseal.cli.run import train
+from fedseal.wording import command_line
 
 
 def demo(

@@ -3,7 +3,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fedseal.cli.console import Overrides, command_line, out, print_table, progress
+from fedseal.cli.console import Overrides, out, print_table, progress
+from fedseal.wording import command_line
 
 
 def run(

@@ -3,8 +3,9 @@ from typing import Annotated
 
 import typer
 
-from fedseal.cli.console import AsJson, command_line, out, print_json
+from fedseal.cli.console import AsJson, out, print_json
 from fedseal.errors import as_cannot_check
+from fedseal.wording import command_line
 
 SuspectArgument = Annotated[
     str, typer.Argument(help="A weights or ONNX file, an inference URL, or file.py:function.")

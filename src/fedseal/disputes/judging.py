@@ -1,7 +1,6 @@
 """`judge`: repeating each claim's check on the arbiter's own copy of the suspect."""
 
 import os
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from fedseal.registry.timestamps import Dates, load_certificates
 from fedseal.storage import File, as_path, as_paths
 from fedseal.suspects.building import Model
 from fedseal.suspects.opening import Source
+from fedseal.wording import command_line
 
 
 def judge(
@@ -98,13 +98,13 @@ def judge(
 
 def _command(claims: list[Path], options: Mapping[str, Sequence[object]]) -> str:
     """The command that repeats a hearing. A Python object is shown as a placeholder."""
-    words = ["fedseal", "judge", *map(str, claims)]
+    words = []
     for name, values in options.items():
         for value in values:
             if value is not None:
                 is_text = isinstance(value, str | int | os.PathLike)
                 words += [f"--{name}", str(value) if is_text else name.upper()]
-    return shlex.join(words)
+    return command_line("judge", *claims, *words)
 
 
 def _published(registries: list[Registry | None], digests: Sequence[str]) -> list[int | None]:

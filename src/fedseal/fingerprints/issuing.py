@@ -113,9 +113,8 @@ class Fingerprinter:
                 number = place if round is None else int(round)
                 self._keeper.add(event="issued", model=model.marking.id, to=recipient, round=number)
         marked = marked_tensors(weights, model.marking, self._keeper.secret_of(recipient))
-        if (len(hashed.copies) + 1) * sum(
-            t.nbytes for t in marked.values()
-        ) <= _CACHED_COPIES_BYTES:
+        copy_bytes = sum(tensor.nbytes for tensor in marked.values())
+        if (len(hashed.copies) + 1) * copy_bytes <= _CACHED_COPIES_BYTES:
             hashed.copies[model.marking.id, recipient] = {n: t.clone() for n, t in marked.items()}
         return {n: marked[n] if n in marked else t.detach().clone() for n, t in weights.items()}
 

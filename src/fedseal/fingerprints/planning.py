@@ -42,9 +42,10 @@ def plan_marking(
     # A share of nothing is nothing, and LoRA's B starts at zero, as some whole models do.
     has_values = any(deviations.values())
     relative = frozenset(n for n in deviations if has_values and not is_peft_factor(n))
-    _require_enough_values({name: weights[name] for name in deviations}, relative)
+    marked = {name: weights[name] for name in deviations}
+    _require_enough_values(marked, relative)
     if strength is None:
-        strength = default_strength({name: weights[name] for name in deviations}, ties)
+        strength = default_strength(marked, ties)
     floor = 0.05 * statistics.median([d for d in deviations.values() if d] or [0.02])
     vocabulary = {ties.get(n, n) for n in [*deviations, *ties] if _VOCABULARY.search(n)}
     small = max(_SMALL_TENSOR, _count(weights, deviations) // 2000)
