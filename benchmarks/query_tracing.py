@@ -37,7 +37,7 @@ class Trial:
         record = WritableFolder(Path(self._folder.name), None)
         with record.locked():  # the copies of the innocent need not be made
             for recipient in RECIPIENTS[1:]:
-                record.add(event="issued", model=next(iter(record.models)), to=recipient, round=1)
+                record.add_copy(next(iter(record.models.values())), recipient)
 
     def copy(self, recipient):
         return self._keeper.issue(self.weights, to=RECIPIENTS[recipient])

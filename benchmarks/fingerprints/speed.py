@@ -74,7 +74,7 @@ def prepare(folder):
     kept, (model,) = WritableFolder(folder / "keys", None), KeeperFolder(folder / "keys").models
     with kept.locked():  # the others go on record without their copies being made
         for number in range(999):
-            kept.add(event="issued", model=model, to=f"other-{number}", round=1)
+            kept.add_copy(kept.models[model], f"other-{number}")
 
 
 def megabytes(field):

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from fedseal.federation.messages import Broadcast as Broadcast
     from fedseal.federation.messages import Receipt as Receipt
     from fedseal.federation.messages import Upload as Upload
+    from fedseal.fingerprints.deliveries import Delivery as Delivery
     from fedseal.fingerprints.issuing import Fingerprinter as Fingerprinter
+    from fedseal.fingerprints.ledger import Ledger as Ledger
+    from fedseal.fingerprints.ledger import copies as copies
     from fedseal.fingerprints.releases import Release as Release
     from fedseal.fingerprints.releases import issue as issue
     from fedseal.fingerprints.result import Leak as Leak
@@ -48,12 +51,14 @@ _HOMES = {
     "Broadcast": "federation.messages",
     "CannotCheck": "errors",
     "Count": "watermarks.count",
+    "Delivery": "fingerprints.deliveries",
     "DetectionRates": "watermarks.queries",
     "FedsealError": "errors",
     "Filing": "disputes.filing",
     "Finding": "disputes.finding",
     "Fingerprinter": "fingerprints.issuing",
     "Leak": "fingerprints.result",
+    "Ledger": "fingerprints.ledger",
     "Receipt": "federation.messages",
     "Registration": "registry.registration",
     "Release": "fingerprints.releases",
@@ -69,6 +74,7 @@ _HOMES = {
     "attack": "simulation.experiment.attacking",
     "check_model": "schemes.robwe.checks",
     "claim": "disputes.filing",
+    "copies": "fingerprints.ledger",
     "export": "simulation.experiment.directory",
     "issue": "fingerprints.releases",
     "judge": "disputes.judging",

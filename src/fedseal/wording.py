@@ -1,10 +1,29 @@
-"""How parties, lists of clients, p-values and commands are written in messages."""
+"""How parties, names, times, p-values and commands are written in messages."""
 
 import shlex
+import unicodedata
+from datetime import UTC, datetime
 
 
 def party_name(client: int | None) -> str:
     return "the server" if client is None else f"client {client}"
+
+
+def folded_name(name: str) -> str:
+    """The same for all spellings that people or a file system may take for one name.
+
+    File systems ignore case or Unicode forms, and Windows drops a name's last dots.
+    """
+    upper = unicodedata.normalize("NFKD", name).upper()
+    return " ".join(unicodedata.normalize("NFKD", upper.casefold()).split()).rstrip(". ")
+
+
+def counted(number: int, singular: str, plural: str | None = None) -> str:
+    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
+
+
+def stated_time(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def as_ranges(numbers: tuple[int, ...] | list[int]) -> str:

@@ -25,7 +25,9 @@ def test_a_stored_keeper_traces_its_old_copy_and_issues_it_again(tmp_path, store
     assert models[0].restored and models[0].recipients == {"north": 1, "south": 1}
     unmarked = dict(models[number - 1].weights())
     assert_close(Fingerprinter(folder).issue(unmarked, to="south"), leaked, 0)
-    assert (folder / "record.jsonl").read_bytes() == (stored / "keys/record.jsonl").read_bytes()
+    before = (stored / "keys/record.jsonl").read_bytes()
+    assert (folder / "record.jsonl").read_bytes().startswith(before)
+    assert fedseal.copies(folder).deliveries[-1].is_resend
 
 
 def test_a_version_1_keeper_gives_a_newcomer_a_relative_offset_and_traces_both(tmp_path):
@@ -33,7 +35,7 @@ def test_a_version_1_keeper_gives_a_newcomer_a_relative_offset_and_traces_both(t
     unmarked = dict(list(KeeperFolder(folder).models.values())[-1].weights())
     copy = Fingerprinter(folder).issue(unmarked, to="east")
     assert all(torch.equal(copy[name].sign(), unmarked[name].sign()) for name in copy)
-    assert KeeperFolder(folder).version == 2
+    assert KeeperFolder(folder).version == 3
     assert fedseal.trace(copy, folder).recipients == ("east",)
     assert fedseal.trace(FIRST / "south-round-2.safetensors", folder).recipients == ("south",)
 

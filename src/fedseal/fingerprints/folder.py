@@ -9,15 +9,18 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fedseal.errors import FedsealError, first_line
+from fedseal.fingerprints.deliveries import Delivery
 from fedseal.fingerprints.marking import Marking, model_hash, tensor_hashes
 from fedseal.fingerprints.offsets import commitment, recipient_secret
+from fedseal.fingerprints.recipients import KnownNames
 from fedseal.fingerprints.record import Entry, RecordFile
 from fedseal.formats.files.safetensors_file import open_tensors
+from fedseal.migrations.keepers import current_entry
 from fedseal.registry.keys import public_key
 from fedseal.storage import as_path, read_json, require_known_version
 
 SECRET_FILE, RECORD_FILE = "secret.json", "record.jsonl"
-RECORD_VERSION = 2
+RECORD_VERSION = 3
 
 
 @dataclass
@@ -67,6 +70,11 @@ class KeeperFolder:
         self.settings: Entry = {}
         self.models: dict[str, IssuedModel] = {}
         """By the id of their marking, oldest first."""
+        self.deliveries: list[Delivery] = []
+        """Oldest first."""
+        self.known = KnownNames()
+        self._delivered: set[tuple[str, str]] = set()
+        self._labels: dict[tuple[str, ...], str] = {}
         self.record = RecordFile(self.path / RECORD_FILE)
         self.awaiting_aggregate: set[str] = set()
         """The recipients of each model whose uploads came back after the last one was stored."""
@@ -85,7 +93,7 @@ class KeeperFolder:
 
     @property
     def recipients(self) -> list[str]:
-        return sorted({name for model in self.models.values() for name in model.recipients})
+        return sorted(self.known.names)
 
     def secret_of(self, recipient: str) -> bytes:
         return recipient_secret(self.secret, recipient)
@@ -101,7 +109,8 @@ class KeeperFolder:
         return self.path / "models" / f"{sha256}.safetensors"
 
     def refresh(self) -> None:
-        for entry in self.record.new_entries():
+        for line in self.record.new_entries():
+            entry = current_entry(line, lambda marking: self.models[marking].marking.sha256)
             match entry["event"]:
                 case "created":
                     self.version = entry["version"]
@@ -114,19 +123,41 @@ class KeeperFolder:
                         model.has_current_settings &= "strength" not in entry["settings"]
                 case "stored":
                     relative = frozenset(entry.get("relative", ()))
-                    marking = Marking(entry["sha256"], entry["scales"], entry["ties"], relative)
+                    marking = Marking(
+                        entry["sha256"],
+                        entry["scales"],
+                        entry["ties"],
+                        relative,
+                        entry.get("strength"),
+                    )
                     model = IssuedModel(marking, self.model_path(marking.sha256))
                     self.models.setdefault(marking.id, model).stored = True
                     self.awaiting_aggregate.clear()
                 case "issued":
-                    self.models[entry["model"]].recipients.setdefault(entry["to"], entry["round"])
+                    self._note_copy(entry["marking"], entry["to"], entry["round"])
+                case "delivered":
+                    self._note_delivery(entry)
                 case "uploaded":
-                    model = self.models[entry["model"]]
+                    model = self.models[entry["marking"]]
                     model.restored.update(entry.get("senders", model.recipients))
                     self.awaiting_aggregate.update(model.recipients)
                 case "dropped":
                     for model in self.models.values():
                         model.stored &= model.marking.sha256 != entry["sha256"]
+
+    def _note_copy(self, marking: str, recipient: str, round: int) -> None:
+        self.models[marking].recipients.setdefault(recipient, round)
+        self.known.add(recipient)
+
+    def _note_delivery(self, entry: Entry) -> None:
+        copies = {(marking, entry["to"]) for marking in entry["markings"]}
+        delivery = Delivery.of(entry, is_resend=copies <= self._delivered)
+        self.deliveries.append(delivery)
+        self._delivered |= copies
+        if delivery.label:
+            self._labels[delivery.models] = delivery.label
+        for marking in delivery.markings:
+            self._note_copy(marking, delivery.recipient, delivery.round)
 
 
 def read_secret(folder: Path) -> bytes:

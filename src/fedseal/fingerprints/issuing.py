@@ -21,7 +21,7 @@ from fedseal.fingerprints.marking import (
     tensor_hashes,
 )
 from fedseal.fingerprints.planning import is_frozen, plan_marking
-from fedseal.fingerprints.recipients import recipient_name, require_distinct
+from fedseal.fingerprints.recipients import recipient_name, release_label
 from fedseal.fingerprints.writing import WritableFolder
 from fedseal.models.weights import Weights
 from fedseal.storage import as_path
@@ -85,13 +85,21 @@ class Fingerprinter:
         """The public commitment to this keeper's secret."""
         return self._keeper.public_key
 
-    def issue(self, weights: Mapping[str, Tensor], to: str, round: int | None = None) -> Weights:
-        """Makes the recipient's own copy, and records it.
+    def issue(
+        self,
+        weights: Mapping[str, Tensor],
+        to: str,
+        round: int | None = None,
+        *,
+        label: str | None = None,
+    ) -> Weights:
+        """Makes the recipient's own copy, and records the delivery.
 
         Args:
             weights: The unmarked model, such as a `state_dict()`.
             to: The recipient's name.
             round: The number to record. By default it is the model's place in the record.
+            label: The name of the release, which `fedseal.copies` lists.
 
         Returns:
             The copy, with the names, shapes and types of `weights`.
@@ -100,18 +108,15 @@ class Fingerprinter:
             FedsealError: The weights are too few to be traced or still carry an offset, or the
                 name differs from a known one only in its spelling.
         """
-        recipient = recipient_name(to)
+        recipient, label = recipient_name(to), release_label(label)
         with self._keeper.locked():
             hashed = self._hashed(weights)
             model = self._sent_before(recipient, hashed, weights)
             if model is None:
-                require_distinct(recipient, self._keeper.recipients)
+                self._keeper.known.require_distinct(recipient)
                 require_no_offset(self._keeper, hashed.weights, hashed.sha256)
                 model = self._stored(hashed, weights)
-            if recipient not in model.recipients:
-                place = list(self._keeper.models).index(model.marking.id) + 1
-                number = place if round is None else int(round)
-                self._keeper.add(event="issued", model=model.marking.id, to=recipient, round=number)
+            self._record(model, recipient, round, label)
         marked = marked_tensors(weights, model.marking, self._keeper.secret_of(recipient))
         copy_bytes = sum(tensor.nbytes for tensor in marked.values())
         if (len(hashed.copies) + 1) * copy_bytes <= _CACHED_COPIES_BYTES:
@@ -181,8 +186,7 @@ class Fingerprinter:
             )
         with self._keeper.locked():
             for model, name in answered:
-                if name not in model.restored:
-                    self._keeper.add(event="uploaded", model=model.marking.id, senders=[name])
+                self._keeper.add_upload(model, name)
         return restored
 
     def calibrate(
@@ -231,6 +235,11 @@ class Fingerprinter:
         """
         with self._keeper.locked():
             self._stored(self._hashed(weights), weights)
+
+    def _record(
+        self, model: IssuedModel, recipient: str, round: int | None, label: str | None
+    ) -> None:
+        self._keeper.add_delivery([model], recipient, round=round, label=label)
 
     def _hashed(self, weights: Mapping[str, Tensor]) -> _Hashed:
         _require_tensors(weights)

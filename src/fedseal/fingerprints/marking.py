@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -27,6 +27,8 @@ class Marking:
     """Further names of a tensor in `scales`. They share its offset."""
     relative: frozenset[str] = frozenset()
     """The tensors whose scale is a share of each weight, and not a size of its own."""
+    strength: float | None = field(default=None, compare=False)
+    """The setting from which the scales came, where it is known. It is only shown to the user."""
 
     @cached_property
     def id(self) -> str:

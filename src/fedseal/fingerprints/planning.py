@@ -57,7 +57,7 @@ def plan_marking(
         elif weights[name].numel() < small:
             scale /= 4
         scales[name] = float(f"{scale:.3g}")
-    return Marking(model_hash(hashes), scales, ties, relative)
+    return Marking(model_hash(hashes), scales, ties, relative, strength)
 
 
 def default_strength(marked: Mapping[str, Tensor], ties: Iterable[str] = ()) -> float:

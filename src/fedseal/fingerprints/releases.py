@@ -6,10 +6,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from fedseal.errors import FedsealError, nearest
-from fedseal.fingerprints.folder import find_keeper
+from fedseal.fingerprints.folder import IssuedModel, KeeperFolder, find_keeper
 from fedseal.fingerprints.issuing import Fingerprinter
+from fedseal.fingerprints.ledger import last_members
+from fedseal.fingerprints.names_file import read_names
 from fedseal.fingerprints.planning import FEWEST_VALUES
-from fedseal.fingerprints.recipients import recipient_name
+from fedseal.fingerprints.recipients import recipient_name, release_label
+from fedseal.fingerprints.writing import WritableFolder
 from fedseal.formats.writing import Contents, Destination, ModelFile, Part, contents_of
 from fedseal.formats.writing.variants import (
     Variants,
@@ -33,6 +36,10 @@ class Release:
     """The parts that are in the copies without a fingerprint: frozen, constant or too small."""
     keys: Path
     """The keeper's folder, which tracing needs."""
+    label: str | None
+    """The name under which the release is on record."""
+    strengths: Mapping[str, float | None]
+    """The strength of each part that has a fingerprint. None if fedseal 0.2 first marked it."""
 
 
 def issue(
@@ -41,6 +48,9 @@ def issue(
     keys: File,
     out: File,
     *,
+    label: str | None = None,
+    to_file: File | None = None,
+    to_last: bool = False,
     strength: float | None = None,
     frozen: str | Iterable[str] = (),
 ) -> Release:
@@ -51,15 +61,19 @@ def issue(
 
     Args:
         model: A safetensors or PyTorch file, or a folder of them.
-        to: The name of a recipient, or several names.
+        to: The name of a recipient, or several names. It may be `()` with `to_file` or `to_last`.
         keys: The keeper's folder, which is made if it is new.
         out: Each copy goes into `out/NAME`, and replaces the copy that was issued there before.
+        label: The name of the release, which `copies` lists. A model that is sent again keeps its.
+        to_file: A file of further recipients: one name a line, or a table that has a column
+            headed `recipient` or `name`.
+        to_last: Adds everybody who was sent the keeper's newest release.
         strength: The size of the offset. The default follows each model's size.
         frozen: Patterns of public tensors, which get no offset. A pattern matches a tensor's
             name, or that name after the path of its file and a slash, as `vae/*` does.
 
     Returns:
-        Where the copies are, and what they lack.
+        Where the copies are, what they lack, and the strength.
 
     Raises:
         FedsealError: If a copy would be incomplete or untraceable, would hold a secret, or would
@@ -67,21 +81,26 @@ def issue(
     """
     source, folder = as_path(model), as_path(out)
     keeper = find_keeper(keys) or as_path(keys)
-    names = list(dict.fromkeys(map(recipient_name, [to] if isinstance(to, str | int) else to)))
+    names, label = _recipients(to, to_file, to_last, keeper), release_label(label)
     patterns = [frozen] if isinstance(frozen, str) else list(frozen)
-    if not names:
-        raise FedsealError("Name at least one recipient.")
     try:
         destination = Destination(folder, keeper, names)
         _require_places(source, names, keeper, folder)
         contents = contents_of(source, lambda f: _why_unfit(f, patterns), destination.holds_copies)
         _require_matches(contents.parts, patterns)
         marker = _Marker(contents, keeper, strength, patterns)
+        record = WritableFolder(keeper, None)
+
+        def add_deliveries(hashes: Mapping[str, Mapping[str, str]]) -> None:
+            with record.locked():
+                for name, files in hashes.items():
+                    record.add_delivery(marker.models[name], name, label=label, files=files)
+
         with destination.staging() as staging:
             for name in names:
                 changed = marker.changes_for(name)
                 contents.write(staging / name, changed)
-            destination.deliver(staging, contents.files)
+            destination.deliver(staging, contents.files, add_deliveries)
     except OSError as error:
         raise FedsealError(f"Cannot use {error.filename or folder}: {error.strerror}.") from None
     return Release(
@@ -89,7 +108,37 @@ def issue(
         dict(sorted(contents.left_out.items())),
         tuple(part.label for part in contents.parts if not changed.get(part)),
         keeper,
+        record.deliveries[-1].label,
+        {part.label: used for part, used in marker.strengths.items() if changed.get(part)},
     )
+
+
+def _recipients(
+    to: str | Iterable[str], to_file: File | None, to_last: bool, keeper: Path
+) -> list[str]:
+    names = [to] if isinstance(to, str | int) else list(to)
+    if to_file is not None:
+        names += read_names(as_path(to_file))
+    if to_last:
+        members = last_members(KeeperFolder(keeper).deliveries) if find_keeper(keeper) else []
+        if not members:
+            raise FedsealError(f"{keeper} holds no earlier release, so name the recipients.")
+        names += members
+    if not names:
+        raise FedsealError("Name at least one recipient, with --to, --to-file or --to-last.")
+    return list(dict.fromkeys(map(recipient_name, names)))
+
+
+class _FileFingerprinter(Fingerprinter):
+    """Its copies count as delivered only once their files are written and hashed."""
+
+    last_model: IssuedModel
+
+    def _record(
+        self, model: IssuedModel, recipient: str, round: int | None, label: str | None
+    ) -> None:
+        self._keeper.add_copy(model, recipient)
+        self.last_model = model
 
 
 class _Marker:
@@ -99,12 +148,15 @@ class _Marker:
         self, contents: Contents, keeper: Path, strength: float | None, patterns: list[str]
     ) -> None:
         self._frozen = {part: _frozen_in(part, patterns) for part in contents.parts}
-        self._keepers: list[tuple[Variants, Fingerprinter]] = []
+        self._keepers: list[tuple[Variants, _FileFingerprinter]] = []
+        self.models: dict[str, list[IssuedModel]] = {}
+        """For each recipient, the unmarked models of its copy."""
+        self.strengths: dict[Part, float | None] = {}
         # Beside a model, a part that is constant, public or tiny is copied as it is.
         models = [part for part in contents.parts if self._free_values(part) >= FEWEST_VALUES]
         for variants in group_variants(models or contents.parts):
             frozen = {name for part in variants.parts for name in self._frozen[part]}
-            self._keepers.append((variants, Fingerprinter(keeper, strength, frozen=frozen)))
+            self._keepers.append((variants, _FileFingerprinter(keeper, strength, frozen=frozen)))
         self._is_checked = False
 
     def _free_values(self, part: Part) -> int:
@@ -118,6 +170,8 @@ class _Marker:
         changed: dict[Part, Weights] = {}
         for variants, keeper in self._keepers:
             changed |= variants.changes(keeper.issue(variants.weights, to=recipient))
+            self.models.setdefault(recipient, []).append(keeper.last_model)
+            self.strengths |= dict.fromkeys(variants.parts, keeper.last_model.marking.strength)
         if not self._is_checked:  # every recipient's offsets are on the same tensors
             require_no_unmarked_repeat(changed, self._frozen)
             self._is_checked = True

@@ -3,8 +3,9 @@
 import logging
 import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 
 from filelock import FileLock
@@ -29,7 +30,7 @@ log = logging.getLogger("fedseal")
 
 
 class WritableFolder(KeeperFolder):
-    """Creates the folder if it is new. `add` and `store` are called inside `locked`."""
+    """Creates the folder if it is new. Whatever adds or stores is called inside `locked`."""
 
     def __init__(self, path: Path, secret: bytes | None) -> None:
         self._lock = FileLock(path / ".lock")
@@ -48,8 +49,53 @@ class WritableFolder(KeeperFolder):
             self.refresh()
 
     def add(self, **entry: object) -> None:
-        self.record.append(entry)
+        if self.version < RECORD_VERSION:  # so that an older fedseal asks to be upgraded
+            self.record.append(_heading(self.secret, self.repeatable))
+            self.refresh()
+        self.record.append({name: value for name, value in entry.items() if value is not None})
         self.refresh()
+
+    def add_copy(self, model: IssuedModel, recipient: str) -> None:
+        """Has the recipient tested for this model, before any file of its copy is written."""
+        if recipient not in model.recipients:
+            self.add(event="issued", **_names_of(model), to=recipient, round=self._place_of(model))
+
+    def add_delivery(
+        self,
+        models: Sequence[IssuedModel],
+        recipient: str,
+        *,
+        round: int | None = None,
+        label: str | None = None,
+        files: Mapping[str, str] | None = None,
+        request: str | None = None,
+    ) -> None:
+        """Puts a delivery in the ledger. Without a label, it keeps the same models' last."""
+        # An experiment's files are the same on every rerun, even on one that was interrupted.
+        must_repeat = self.repeatable and files is None
+        if must_repeat and all(recipient in model.recipients for model in models):
+            return
+        if round is None:
+            round = models[0].recipients.get(recipient, self._place_of(models[0]))
+        hashes = tuple(model.marking.sha256 for model in models)
+        self.add(
+            event="delivered",
+            to=recipient,
+            label=label or self._labels.get(hashes),
+            round=int(round),
+            time=None if must_repeat else datetime.now(UTC).isoformat(timespec="seconds"),
+            models=hashes,
+            markings=[model.marking.id for model in models],
+            files=files,
+            request=request,
+        )
+
+    def add_upload(self, model: IssuedModel, sender: str) -> None:
+        if sender not in model.restored:
+            self.add(event="uploaded", **_names_of(model), senders=[sender])
+
+    def _place_of(self, model: IssuedModel) -> int:
+        return list(self.models).index(model.marking.id) + 1
 
     def change_settings(self, **given: float | None) -> None:
         with self.locked():
@@ -69,14 +115,13 @@ class WritableFolder(KeeperFolder):
                 )
             write_atomically(path, content, secret=True)
         if not on_record:
-            if self.version < RECORD_VERSION:  # so that an older fedseal asks to be upgraded
-                self.add(**_heading(self.secret, self.repeatable))
             self.add(
                 event="stored",
                 sha256=marking.sha256,
                 scales=marking.scales,
                 ties=marking.ties,
                 relative=sorted(marking.relative),
+                strength=marking.strength,
             )
             self._keep_within(budget * 1e6, path)
         return self.models[marking.id]
@@ -91,6 +136,10 @@ class WritableFolder(KeeperFolder):
                 self.add(event="dropped", sha256=path.stem)
                 path.unlink()
                 log.info("The disk budget dropped the oldest model: its copies cannot be traced.")
+
+
+def _names_of(model: IssuedModel) -> dict[str, str]:
+    return {"model": model.marking.sha256, "marking": model.marking.id}
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import hashlib
 import re
 import shutil
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,9 +15,13 @@ from fedseal.errors import FedsealError
 from fedseal.formats.stored_model import hash_of_files
 from fedseal.formats.writing import allowed
 from fedseal.storage import FORMAT_VERSION, read_json, write_document
+from fedseal.wording import folded_name
 
 _WRITTEN_FILE, _FORMAT = "written.json", "fedseal-written"
 _ABANDONED = re.compile(r"\.partial\w{8}")  # what a kill left in a copy's folder in fedseal 0.1
+
+Record = Callable[[dict[str, dict[str, str]]], None]
+"""Is told each recipient's files and their SHA-256, once nothing stands in their way."""
 
 
 class Destination:
@@ -34,11 +39,13 @@ class Destination:
                     f"'{name}' cannot name a folder. Use no slash and no leading dot."
                 )
         present = [entry.name for entry in out.iterdir()] if out.is_dir() else []
-        spellings = {*names, *(unicodedata.normalize("NFC", name) for name in present)}
+        spellings = defaultdict(set)
+        for name in [*names, *(unicodedata.normalize("NFC", name) for name in present)]:
+            spellings[folded_name(name)].add(name)
         for name in names:
-            if alike := [s for s in spellings if s != name and _folded(s) == _folded(name)]:
+            if alike := spellings[folded_name(name)] - {name}:
                 raise FedsealError(
-                    f"'{name}' and '{min(alike)}' differ only in case or in the form of a "
+                    f"'{name}' and '{min(alike)}' differ only in case, spacing or the form of a "
                     f"character, so on some systems they would share a folder in {out}. If they "
                     "are two recipients, give each an output folder of its own."
                 )
@@ -47,7 +54,7 @@ class Destination:
 
     def holds_copies(self, folder: Path) -> bool:
         """Whether copies go to this folder now, or this keeper's went there before."""
-        places = {str(self.out.resolve()), *self._read()["folders"]}
+        places = {str(self.out.resolve()), *_read(self._keeper)["folders"]}
         return str(folder.resolve()) in places
 
     @contextmanager
@@ -66,33 +73,40 @@ class Destination:
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def deliver(self, staging: Path, files: Sequence[Path]) -> None:
+    def deliver(self, staging: Path, files: Sequence[Path], record: Record) -> None:
         """Moves every recipient's files into place in the order given, or moves none."""
-        written, outdated = self._read(), {}
+        written, outdated, hashes = _read(self._keeper), {}, {}
         for name in self._names:
-            own = {_hash_and_name(staging / name, file) for file in files}
+            hashes[name] = {f.as_posix(): hash_of_files([staging / name / f]) for f in files}
+            own = {f"{sha256} {path}" for path, sha256 in hashes[name].items()}
             own |= set(written["files"].get(name, ()))
             outdated[name] = _outdated(self.out / name, files, own)
             written["files"][name] = sorted(own)
         written["folders"] = sorted({*written["folders"], str(self.out.resolve())})
         write_document(self._keeper / _WRITTEN_FILE, written, secret=True)
+        record(hashes)
         for name in self._names:
             _replace(self.out / name, outdated[name], staging / name, files)
 
-    def _read(self) -> dict:
-        path = self._keeper / _WRITTEN_FILE
-        if not path.exists():
-            return {"format": _FORMAT, "version": FORMAT_VERSION, "folders": [], "files": {}}
-        written = read_json(path, "list of written files", format=_FORMAT)
-        if not {"folders", "files"} <= written.keys():
-            raise FedsealError(f"{path} is damaged. Restore it from a copy, or delete it.")
-        return written
+
+def written_files(keeper: Path) -> dict[str, list[tuple[str, str]]]:
+    """For each recipient, the path and the SHA-256 of every file that it was ever given."""
+    files = defaultdict(list)
+    for recipient, lines in _read(keeper)["files"].items():
+        for line in lines:
+            sha256, _, path = line.partition(" ")
+            files[recipient].append((path, sha256))
+    return files
 
 
-def _folded(name: str) -> str:
-    """A name as a file system sees it that ignores case, Unicode forms and trailing dots."""
-    upper = unicodedata.normalize("NFKD", name).upper()
-    return unicodedata.normalize("NFKD", upper.casefold()).rstrip(". ")
+def _read(keeper: Path) -> dict:
+    path = keeper / _WRITTEN_FILE
+    if not path.exists():
+        return {"format": _FORMAT, "version": FORMAT_VERSION, "folders": [], "files": {}}
+    written = read_json(path, "list of written files", format=_FORMAT)
+    if not {"folders", "files"} <= written.keys():
+        raise FedsealError(f"{path} is damaged. Restore it from a copy, or delete it.")
+    return written
 
 
 def _hash_and_name(folder: Path, file: Path) -> str:
@@ -101,7 +115,7 @@ def _hash_and_name(folder: Path, file: Path) -> str:
 
 def _outdated(folder: Path, new: Sequence[Path], own: set[str]) -> list[Path]:
     """The files of earlier copies. It refuses any other that is in the way or could be loaded."""
-    taken = {_folded(str(path)) for file in new for path in (file, *file.parents)}
+    taken = {folded_name(str(path)) for file in new for path in (file, *file.parents)}
     outdated = []
     for entry in sorted(folder.rglob("*")):
         inside = entry.relative_to(folder)
@@ -111,7 +125,7 @@ def _outdated(folder: Path, new: Sequence[Path], own: set[str]) -> list[Path]:
         is_abandoned = _ABANDONED.fullmatch(inside.parts[0]) and entry.name.isdigit()
         if is_file and (is_abandoned or _hash_and_name(folder, inside) in own):
             outdated.append(entry)
-        elif _folded(str(inside)) in taken or allowed.could_be_loaded(entry.name):
+        elif folded_name(str(inside)) in taken or allowed.could_be_loaded(entry.name):
             raise FedsealError(
                 f"{entry} would be replaced by the new copy or loaded with it, and this keeper has "
                 "no record of writing it. Move it away, or choose another output folder."
