@@ -4,9 +4,10 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors.torch
 import torch
@@ -20,7 +21,13 @@ _METADATA = "fedseal"
 
 
 def write_atomically(path: Path, content: bytes | str, *, secret: bool = False) -> None:
-    """Leave either the old file or the whole new one, whenever the process dies."""
+    with atomic_file(path, secret=secret) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def atomic_file(path: Path, *, secret: bool = False) -> Iterator[BinaryIO]:
+    """Leaves either the old file or the whole new one, whenever the process dies."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -28,10 +35,10 @@ def write_atomically(path: Path, content: bytes | str, *, secret: bool = False) 
         mode = 0o600 if secret else 0o666
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             try:
-                file.write(content.encode() if isinstance(content, str) else content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
-            except OSError:
+            except BaseException:
                 partial.unlink()
                 raise
         partial.replace(path)
@@ -117,14 +124,18 @@ def require_known_version(version: object, subject: str, newest: int = FORMAT_VE
 
 
 def tensors_to_bytes(tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> bytes:
-    # One metadata entry, because safetensors writes several in an order that varies.
     return safetensors.torch.save(
         {
             name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             for name, tensor in tensors.items()
         },
-        {_METADATA: json.dumps({"version": FORMAT_VERSION, **about})},
+        metadata_of(about),
     )
+
+
+def metadata_of(about: Mapping[str, Any]) -> dict[str, str]:
+    # One entry, because safetensors writes several in an order that varies.
+    return {_METADATA: json.dumps({"version": FORMAT_VERSION, **about})}
 
 
 def write_weights(

@@ -1,9 +1,12 @@
-"""Tensors that are read one at a time, so that no model has to fit in memory."""
+"""Tensors that are read in pieces, so that no model and no tensor has to fit in memory."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck, first_line
@@ -11,6 +14,10 @@ from fedseal.models.layout import Shapes
 
 # Other tensors may be infinite by design, as an attention mask is.
 _MUST_BE_FINITE = ("weight", "bias", "running_mean", "running_var")
+PIECE_VALUES = 1 << 20
+_MOST_VALUES_CHECKED = 1 << 25
+
+ReadRange = Callable[[int, int], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +29,59 @@ class LazyTensor:
     integer: bool = False
     doubt: str | None = None
     """Why a mark might be missed in these values, if the file does not hold them faithfully."""
+    read_range: ReadRange | None = None
+    """Reads only the values from `start` to `stop` of the flattened tensor, as a vector.
+
+    Whoever replaces `read` by a function that gives other values must replace this too.
+    """
+    dtype: torch.dtype | None = None
+    """The type of the values, if it is known without reading them."""
+    digest: str | None = None
+    """A hash of the type, the shape and the values, if it is known without reading them."""
+
+    @staticmethod
+    def from_ranges(
+        shape: tuple[int, ...], read_range: ReadRange, dtype: torch.dtype | None = None
+    ) -> "LazyTensor":
+        def read() -> Tensor:
+            return read_range(0, math.prod(shape)).view(shape)
+
+        integer = dtype is not None and not dtype.is_floating_point
+        return LazyTensor(shape, read, integer, read_range=read_range, dtype=dtype)
+
+    @staticmethod
+    def from_rows(
+        shape: tuple[int, ...],
+        read_rows: ReadRange,
+        width: int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> "LazyTensor":
+        """For a form that decodes whole rows of `width` values, by default the last axis's."""
+        row = max(width or math.prod(shape[-1:]), 1)
+
+        def read_range(start: int, stop: int) -> Tensor:
+            first = start // row
+            values = read_rows(first, -(-stop // row)).reshape(-1)
+            return values[start - first * row : stop - first * row]
+
+        return LazyTensor.from_ranges(shape, read_range, dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def ranges(self) -> ReadRange:
+        """A reader of ranges. If the form has none, it holds the whole tensor while it lives."""
+        if self.read_range:
+            return self.read_range
+        flat = self.read().reshape(-1)
+        return lambda start, stop: flat[start:stop]
+
+    def pieces(self, values: int = PIECE_VALUES) -> Iterator[Tensor]:
+        """All the values in order, as vectors, which must not be changed."""
+        read = self.ranges()
+        for start in range(0, self.size, values):
+            yield read(start, min(start + values, self.size))
 
 
 Entries = dict[str, LazyTensor]
@@ -34,7 +94,23 @@ def in_memory(tensor: Tensor) -> LazyTensor:
         return (plain.dequantize() if is_quantised else plain).to_dense().cpu()
 
     integer = not (tensor.is_floating_point() or tensor.is_quantized)
-    return LazyTensor(tuple(tensor.shape), read, integer)
+    entry = LazyTensor(tuple(tensor.shape), read, integer, dtype=tensor.dtype)
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or not is_dense(tensor):
+        return entry
+    if not tensor.is_contiguous():
+        return entry
+    return replace(entry, read_range=lambda start, stop: tensor.detach().view(-1)[start:stop].cpu())
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def have_same_values(first: LazyTensor, second: LazyTensor) -> bool:
+    if first.digest and second.digest:
+        return first.digest == second.digest
+    pairs = zip(first.pieces(), second.pieces())
+    return first.shape == second.shape and all(torch.equal(*pair) for pair in pairs)
 
 
 def require_finite(name: str, tensor: Tensor) -> None:
@@ -68,15 +144,36 @@ class LazyWeights(Mapping[str, Tensor]):
         entries = {name.removeprefix(prefix): self.entries[name] for name in names}
         return LazyWeights(entries, self._must_be_finite)
 
-    def __getitem__(self, name: str) -> Tensor:
-        entry = self.entries[name]
-        try:
-            tensor = entry.read()
-        except (RuntimeError, ValueError, TypeError, IndexError, OSError) as error:
-            raise CannotCheck(f"The tensor {name} is damaged ({first_line(error)}).") from None
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.entries.values())
+
+    def ranges(self, name: str) -> ReadRange:
+        """A reader of ranges of one flattened tensor, which checks them as a whole one is."""
+        with _as_damage_of(name):
+            read_range = self.entries[name].ranges()
+
+        def read(start: int, stop: int) -> Tensor:
+            with _as_damage_of(name):
+                return self._checked(name, read_range(start, stop))
+
+        return read
+
+    def require_undamaged(self) -> None:
+        """Reads a small model through. A large one is checked only where it is read later."""
+        if self.size <= _MOST_VALUES_CHECKED:
+            for name in self.entries:
+                self[name]
+
+    def _checked(self, name: str, tensor: Tensor) -> Tensor:
         if self._must_be_finite and name.endswith(_MUST_BE_FINITE):
             require_finite(name, tensor)
         return tensor
+
+    def __getitem__(self, name: str) -> Tensor:
+        entry = self.entries[name]
+        with _as_damage_of(name):
+            return self._checked(name, entry.read())
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries
@@ -86,3 +183,11 @@ class LazyWeights(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.entries)
+
+
+@contextmanager
+def _as_damage_of(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError, IndexError, OSError) as error:
+        raise CannotCheck(f"The tensor {name} is damaged ({first_line(error)}).") from None

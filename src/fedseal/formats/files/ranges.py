@@ -1,9 +1,15 @@
 """A file that is read by ranges of bytes, so that one reader serves a disk and a server alike."""
 
+import threading
+import weakref
 from pathlib import Path
 from typing import Protocol
 
+import torch
+from torch import Tensor
+
 from fedseal.errors import CannotCheck
+from fedseal.formats.lazy_weights import ReadRange
 from fedseal.formats.stored_model import cannot_read
 
 
@@ -36,11 +42,45 @@ class LocalFile:
     def read(self, start: int, length: int) -> bytes:
         require_within(self, start, length)
         try:
-            with self._path.open("rb") as file:
-                file.seek(start)
-                content = file.read(length)
+            content = self._read(start, length)
         except OSError as error:
             raise cannot_read(self._path, error) from None
         if len(content) < length:
             raise CannotCheck(f"{self.name} was cut short while it was read.")
         return content
+
+    def _read(self, start: int, length: int) -> bytes:
+        with self._path.open("rb") as file:
+            file.seek(start)
+            return file.read(length)
+
+
+class OpenFile(LocalFile):
+    """It stays open, so what is read from it outlasts the file's deletion or replacement."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._file, self._lock = path.open("rb"), threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def _read(self, start: int, length: int) -> bytes:
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(length)
+
+
+def values_at(file: RangedFile, offset: int, dtype: torch.dtype) -> ReadRange:
+    """The reader of a contiguous tensor. A mapped file's pages would stay in memory once read."""
+
+    def read_range(start: int, stop: int) -> Tensor:
+        if start == stop:
+            return torch.empty(0, dtype=dtype)
+        content = file.read(offset + start * dtype.itemsize, (stop - start) * dtype.itemsize)
+        return torch.frombuffer(bytearray(content), dtype=dtype)
+
+    return read_range
+
+
+def bytes_of(values: Tensor) -> memoryview:
+    """The memory of a tensor on the CPU, which is copied only if it is not contiguous."""
+    return values.contiguous().view(-1).view(torch.uint8).numpy().data

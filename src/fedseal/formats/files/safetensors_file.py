@@ -1,19 +1,49 @@
-"""Safetensors files, read one tensor at a time."""
+"""Safetensors files, read and written in pieces."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from fedseal.errors import FedsealError
 from fedseal.formats.files.file_format import FileFormat, Header, Metadata, Writer
+from fedseal.formats.files.ranges import LocalFile, OpenFile, RangedFile, bytes_of, values_at
 from fedseal.formats.lazy_weights import Entries, LazyTensor, LazyWeights
 from fedseal.formats.stored_model import StoredModel, damaged
 from fedseal.storage import require_known_version
+
+# In the order in which the library lays tensors out, which keeps each aligned.
+DTYPES = {
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+    "F32": torch.float32,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_LENGTH_BYTES = 8
+_MOST_BYTES_MAPPED = 8 << 20
 
 
 def open_tensors(path: Path) -> tuple[LazyWeights, Metadata]:
@@ -25,16 +55,53 @@ def open_tensors(path: Path) -> tuple[LazyWeights, Metadata]:
         OSError, SafetensorError: If the file is missing or damaged.
     """
     file = safe_open(path, "pt")
-    entries = _entries(file, file.keys(), file.get_tensor)
+    # A keeper may hold more small models than a process may have open files.
+    is_small = path.stat().st_size <= _MOST_BYTES_MAPPED
+    entries = _entries(LocalFile(path) if is_small else OpenFile(path), file.get_tensor)
+    if is_small:
+        entries = {name: replace(entry, read_range=None) for name, entry in entries.items()}
     return LazyWeights(entries, must_be_finite=False), file.metadata() or {}
 
 
-def _entries(file: Any, names: list[str], read: Callable[[str], Tensor]) -> Entries:
-    entries = {}
+def write_tensors(file: BinaryIO, entries: Mapping[str, LazyTensor], metadata: Metadata) -> None:
+    """Writes what the library would, piece by piece. Each entry must state its type."""
+    codes = {name: _code_of(name, entry) for name, entry in entries.items()}
+    names = sorted(entries, key=lambda name: (list(DTYPES).index(codes[name]), name))
+    header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))} if metadata else {}
+    end = 0
     for name in names:
-        stored = file.get_slice(name)
-        is_integer = stored.get_dtype().startswith(("I", "U", "BOOL"))
-        entries[name] = LazyTensor(tuple(stored.get_shape()), partial(read, name), is_integer)
+        start, end = end, end + entries[name].size * DTYPES[codes[name]].itemsize
+        shape = list(entries[name].shape)
+        header[name] = {"dtype": codes[name], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    for name in names:
+        for piece in entries[name].pieces():
+            file.write(bytes_of(piece.to(DTYPES[codes[name]])))
+
+
+def _code_of(name: str, entry: LazyTensor) -> str:
+    if entry.dtype not in _CODES:
+        raise FedsealError(f"The tensor {name} has the type {entry.dtype}, which cannot be stored.")
+    return _CODES[entry.dtype]
+
+
+def _entries(file: RangedFile, read: Callable[[str], Tensor]) -> Entries:
+    """The library has checked the header by now, and does not tell where a tensor lies."""
+    length = int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
+    header = json.loads(file.read(_LENGTH_BYTES, length))
+    entries = {}
+    for name in sorted(header.keys() - {"__metadata__"}):
+        stored = header[name]
+        dtype, offset = DTYPES.get(stored["dtype"]), stored["data_offsets"][0]
+        entries[name] = LazyTensor(
+            tuple(stored["shape"]),
+            partial(read, name),
+            integer=stored["dtype"].startswith(("I", "U", "BOOL")),
+            read_range=values_at(file, _LENGTH_BYTES + length + offset, dtype) if dtype else None,
+            dtype=dtype,
+        )
     return entries
 
 
@@ -46,9 +113,8 @@ def _recognises(header: Header) -> bool:
 def _read(path: Path) -> StoredModel:
     with safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
-        names = sorted(file.keys())
-        real = [name for name in names if not file.get_slice(name).get_dtype().startswith("C")]
-        entries = _entries(file, real, partial(_read_tensor, path))
+    stored = _entries(LocalFile(path), partial(_read_tensor, path))
+    entries = {name: entry for name, entry in stored.items() if entry.dtype != torch.complex64}
     # safetensors' save_model keeps a tied tensor once, and lists its other names here.
     ties = {name: entries[saved] for name, saved in sorted(metadata.items()) if saved in entries}
     about = dict(json.loads(metadata.get("fedseal", "{}")))
