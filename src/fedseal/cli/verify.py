@@ -8,16 +8,17 @@ from fedseal.errors import as_cannot_check
 from fedseal.wording import command_line
 
 SuspectArgument = Annotated[
-    str, typer.Argument(help="A weights or ONNX file, an inference URL, or file.py:function.")
+    str,
+    typer.Argument(help="A file or folder, hf://ORG/NAME, an inference URL, or file.py:function."),
 ]
 Reference = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Your own copy, to undo permuted units.")
+    str | None, typer.Option(metavar="FILE", help="Your own copy, to undo permuted units.")
 ]
 Model = Annotated[
     str | None, typer.Option(metavar="NAME", help="The architecture, to query a weights file.")
 ]
 Base = Annotated[
-    Path | None, typer.Option(metavar="MODEL", help="The public model that training began from.")
+    str | None, typer.Option(metavar="MODEL", help="The public model that training began from.")
 ]
 RegistryFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The record of committed keys.")
@@ -62,7 +63,7 @@ def verify(
     )
     if report:
         options = {"key": key.name, "registry": registry, "digest": digest}
-        options |= {"reference": reference, "model": model, "base": base}
+        options |= {"reference": reference, "model": model, "base": verdict.base}
         words = [w for name, value in options.items() if value for w in (f"--{name}", str(value))]
         command = command_line("verify", verdict.suspect, *words)
         write_report(verdict, own, report, command, is_published=bool(digest))

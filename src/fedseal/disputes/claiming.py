@@ -18,6 +18,7 @@ from fedseal.fingerprints.history import history_of
 from fedseal.fingerprints.marking import model_hash, tensor_hashes
 from fedseal.registry.keys import Key, public_key
 from fedseal.registry.registry import Registry
+from fedseal.suspects.hub.address import is_on_hub
 from fedseal.suspects.opening import Source
 from fedseal.verification.deciding import examine
 
@@ -103,12 +104,13 @@ def _draft(grounds: KeyGrounds | LeakGrounds, outcome: Outcome, case: Case, secr
     if not outcome.verified:
         return Draft(outcome)
     suspect, model = case.subject.suspect, case.subject.options.model
+    is_local = suspect.sha256 and not is_on_hub(suspect.name)
     claim = Claim(
         version=2 if isinstance(grounds, LeakGrounds) else 1,
         claimant=case.claimant,
         made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         # The folders of the claimant's machine are nobody's business.
-        suspect=_writable(Path(suspect.name).name if suspect.sha256 else suspect.name),
+        suspect=_writable(Path(suspect.name).name if is_local else suspect.name),
         suspect_sha256=suspect.sha256,
         model=_writable(Path(model).name) if isinstance(model, str) else None,
         grounds=grounds,

@@ -84,7 +84,7 @@ def judge(
     if out is not None:
         given: dict[str, Sequence[object]] = {
             "suspect": [finding.suspect.name],
-            "base": [base],
+            "base": [subject.options.base],
             "model": [model],
             "certificates": certificates,
             "digest": digests,

@@ -8,7 +8,8 @@ from fedseal.fingerprints.queries.opening import QueryOptions
 from fedseal.fingerprints.result import Trace
 from fedseal.fingerprints.tracing import trace_history
 from fedseal.models.build import BUILT_IN
-from fedseal.suspects.opening import Source, open_suspect
+from fedseal.suspects.hub.address import is_on_hub
+from fedseal.suspects.opening import Source, open_base, open_suspect
 from fedseal.verification.examination import Examination
 
 
@@ -16,8 +17,13 @@ class Subject:
     """A suspect that is opened once for all claims. No claim chooses what is run or reached."""
 
     def __init__(self, source: Source, options: QueryOptions) -> None:
-        self.options = options
-        self.base = None if options.base is None else open_suspect(options.base)
+        self.base = None if options.base is None else open_base(options.base, options.timeout)
+        # A base on the Hub keeps its commit when it is opened again.
+        self.options = (
+            replace(options, base=self.base.name)
+            if self.base and is_on_hub(options.base)
+            else options
+        )
         self.suspect = open_suspect(source, options.timeout, self.base)
 
     def model(self, claimed: str | None) -> str | None:
@@ -26,7 +32,7 @@ class Subject:
 
     def examination(self, reference: Source | None, claimed_model: str | None) -> Examination:
         model = self.model(claimed_model) or self.options.model
-        own_copy = None if reference is None else open_suspect(reference)
+        own_copy = None if reference is None else open_base(reference)
         given = str(model) if isinstance(model, Path) else model
         return Examination(self.suspect, own_copy, given, self.base)
 

@@ -18,6 +18,8 @@ from fedseal.formats.stored_model import StoredModel
 from fedseal.suspects.connection import Connection
 from fedseal.suspects.endpoint import Endpoint
 from fedseal.suspects.functions import Function, imported
+from fedseal.suspects.hub.address import is_on_hub
+from fedseal.suspects.hub.downloading import open_on_hub
 from fedseal.suspects.kinds import FunctionSuspect, SavedScores, SavedText, TextServer
 from fedseal.suspects.onnx_file import OnnxModel
 from fedseal.suspects.suspect import Suspect
@@ -31,9 +33,9 @@ def open_suspect(source: Source, timeout: float = 30, base: Source | None = None
     """Opens a suspect of any kind. No query is sent yet.
 
     Args:
-        source: A model's file, folder or archive, a URL, `file.py:function`, a `.jsonl` file of
-            text, a folder of saved answers, a module, a state dictionary or a function. A suspect
-            that is already open is returned as it is.
+        source: A model's file, folder or archive, `hf://ORG/NAME`, a URL, `file.py:function`, a
+            `.jsonl` file of text, a folder of saved answers, a module, a state dictionary or a
+            function. A suspect that is already open is returned as it is.
         timeout: The seconds to wait for each reply from a URL.
         base: The public model that training began from, which an adapter is merged into.
 
@@ -42,13 +44,20 @@ def open_suspect(source: Source, timeout: float = 30, base: Source | None = None
         FedsealError: If a key's text was given in place of a name.
     """
     refuse_key_text(source)
-    public = None if base is None else open_suspect(base, timeout)
+    public = None if base is None else open_base(base, timeout)
     if isinstance(source, str | os.PathLike):
         suspect = _open_named(os.fspath(source), timeout, has_base=public is not None)
     else:
         suspect = _open_object(source)
     suspect.base = public or suspect.base
     return suspect
+
+
+def open_base(source: Source, timeout: float = 30) -> Suspect:
+    """Opens a base or a reference. Of a repository on the Hub, only the main model is fetched."""
+    if is_on_hub(source):
+        return open_on_hub(str(source), timeout, has_base=False, is_base=True)
+    return open_suspect(source, timeout)
 
 
 def _open_object(source: Any) -> Suspect:
@@ -71,6 +80,8 @@ def _open_object(source: Any) -> Suspect:
 
 
 def _open_named(name: str, timeout: float, has_base: bool) -> Suspect:
+    if is_on_hub(name):
+        return open_on_hub(name, timeout, has_base, is_base=False)
     if re.match("https?://", name, re.IGNORECASE):
         connection = Connection(name, timeout)
         if is_text_url(name):
@@ -81,6 +92,8 @@ def _open_named(name: str, timeout: float, has_base: bool) -> Suspect:
         return _open_path(name, has_base)
     if re.fullmatch(r"(.+\.py|[\w.]{2,}):[^\W\d]\w*", name):
         return FunctionSuspect(imported(name), name)
+    if name.startswith("hf:/"):
+        raise CannotCheck("Give a model on the Hub as the text hf://ORG/NAME, and not as a Path.")
     if re.search(r"[@?]|://|/v2/models/", name):  # it may hold a password, so it is not repeated
         raise CannotCheck("No file has that name. If it is a URL, begin it with https://.")
     raise CannotCheck(f"Cannot read the model {name}: No such file or directory.")

@@ -68,6 +68,7 @@ def examine(
         suspect=suspect.name,
         suspect_sha256=suspect.sha256,
         reference_sha256=reference.sha256 if reference else None,
+        base=base.name if base else None,
         base_sha256=base.sha256 if base else None,
         remarks=tuple(remarks),
         notes=(*notes, *cautions(examination)),

@@ -25,10 +25,11 @@ class Verdict:
         client: The number of the key's owner, or None for the server.
         key_digest: The SHA-256 of the key, as a registry commits to it.
         research_key: Whether the key was derived from a seed, so that it proves nothing.
-        suspect: The suspect's name.
+        suspect: The suspect's name. That of a model on the Hub holds its commit.
         suspect_sha256: The hash of every file that was read, or None if there were none.
         reference_sha256: The same for the reference.
-        base_sha256: The same for the public model.
+        base: The public model's name, if one was given.
+        base_sha256: The hash of its files.
         remarks: What else was found, as sentences.
         notes: What limits the verdict, as sentences.
     """
@@ -46,6 +47,7 @@ class Verdict:
     suspect: str
     suspect_sha256: str | None
     reference_sha256: str | None
+    base: str | None
     base_sha256: str | None
     remarks: tuple[str, ...]
     notes: tuple[str, ...]
@@ -184,6 +186,7 @@ class Verdict:
             "aligned": self.aligned,
             "unfitted_p_value": self.count.unfitted_p_value,
             "reference_sha256": self.reference_sha256,
+            "base": self.base,
             "base_sha256": self.base_sha256,
             "base_p_value": self.count.base_p_value,
             "shown_by_base": self.count.shown_by_base,

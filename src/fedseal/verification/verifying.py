@@ -9,7 +9,7 @@ from fedseal.registry.keys import Key, load_key
 from fedseal.registry.registration import position_of, registration_in
 from fedseal.registry.registry import Registry, load_registry
 from fedseal.storage import File
-from fedseal.suspects.opening import Source, open_suspect
+from fedseal.suspects.opening import Source, open_base, open_suspect
 from fedseal.verification.deciding import examine
 from fedseal.verification.examination import Examination
 from fedseal.verification.verdict import Verdict
@@ -34,8 +34,8 @@ def verify(
     """Checks whether a suspect carries a key's mark.
 
     Args:
-        suspect: A weights file or folder, an ONNX file, a URL, a module, a state dictionary, or a
-            function from images to labels or scores.
+        suspect: A weights file or folder, `hf://ORG/NAME`, an ONNX file, a URL, a module, a state
+            dictionary, or a function from images to labels or scores.
         key: The claimant's key file.
         registry: The record of committed keys. A key that it does not hold is not verified.
         digest: The registry's digest, as it was published. Without it the key's age is unproven.
@@ -73,5 +73,5 @@ def examine_suspect(
     base: Source | None = None,
 ) -> Examination:
     refuse_key_text(model)
-    own_copy, public = (None if s is None else open_suspect(s) for s in (reference, base))
+    own_copy, public = (None if s is None else open_base(s, timeout) for s in (reference, base))
     return Examination(open_suspect(suspect, timeout), own_copy, model, public)

@@ -16,6 +16,8 @@ from fedseal.formats.stored_model import read_settings
 from fedseal.models.lora import lora_pairs
 from fedseal.models.weights import load_weights
 from fedseal.suspects.building import Model, build_model, load_tokenizer
+from fedseal.suspects.hub.address import is_on_hub
+from fedseal.suspects.hub.downloading import base_folder
 from fedseal.suspects.opening import Source, open_suspect
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -34,6 +36,7 @@ class Architecture:
         shape: tuple[int, ...] | None = None,
     ) -> None:
         """`weights` is any of the unmarked models, and `shape` that of one input."""
+        base = base_folder(str(base)) if is_on_hub(base) else base
         self._folders = [Path(str(given)) for given in (model, base) if _is_folder(given)]
         self._lora_scales: tuple[float, ...] = ()
         stated = _stated_lora_scale(Path(str(model))) if _is_folder(model) else None
