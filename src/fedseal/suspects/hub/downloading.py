@@ -16,8 +16,13 @@ from fedseal.suspects.hub.client import HubClient
 from fedseal.suspects.hub.repository import Repository, beside, pinned
 from fedseal.suspects.suspect import Suspect
 
-_SETTINGS = ("config.json", "params.json", "quantize_config.json", "quant_config.json")
-_SETTINGS += ("adapter_config.json",)
+_SETTINGS = (
+    "config.json",
+    "params.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "adapter_config.json",
+)
 _MOST_IN_FURTHER_MODELS = 20e9
 """The bytes that are downloaded beside a repository's largest model, unless a file is named."""
 log = logging.getLogger("fedseal")

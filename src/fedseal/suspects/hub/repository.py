@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -28,21 +28,22 @@ _NO_WEIGHTS = re.compile(
 _NOTABLE_BYTES, _SUSPICIOUS_BYTES = 64 << 10, 64 << 20
 
 
-@dataclass(frozen=True)
 class RemoteFile:
-    """A `RangedFile` on the Hub."""
+    """A `RangedFile` on the Hub. It keeps what it fetched, since a test reads a range again."""
 
-    client: HubClient
-    address: Address
-    size: int
-
-    @property
-    def name(self) -> str:
-        return str(self.address)
+    def __init__(self, client: HubClient, address: Address, size: int) -> None:
+        self.name, self.size = str(address), size
+        self._client, self._address = client, address
+        self._fetched: list[tuple[int, bytes]] = []
 
     def read(self, start: int, length: int) -> bytes:
         require_within(self, start, length)
-        return self.client.read(self.address, start, length, self.size) if length else b""
+        for first, content in self._fetched:
+            if first <= start and start + length <= first + len(content):
+                return content[start - first : start - first + length]
+        content = self._client.read(self._address, start, length, self.size) if length else b""
+        self._fetched.append((start, content))
+        return content
 
 
 class Repository:
