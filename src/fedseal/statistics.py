@@ -5,6 +5,8 @@ from dataclasses import dataclass
 THRESHOLD = 1e-6
 CONCLUSIVE = 1e-24
 """A claimant who tries keys until one fits needs about 1/p tries, and this many is past reach."""
+CONCLUSIVE_BITS = 80
+"""The shortest mark that reaches `CONCLUSIVE`, when all of its bits match."""
 _NOTABLE = 1e-3
 _SMALLEST = 1e-300
 

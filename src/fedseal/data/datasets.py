@@ -7,28 +7,41 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import Subset, TensorDataset
 
-from fedseal.data.examples import Examples, as_input
+from fedseal.data.examples import Examples, as_input, rows_at_once
 from fedseal.data.labels import class_labels
-from fedseal.data.rows import Collate, Convert, RaggedRows, as_given, collated
+from fedseal.data.rows import (
+    Collate,
+    Convert,
+    RaggedRows,
+    UnmatchedRows,
+    as_given,
+    collated,
+    forward_of,
+)
 from fedseal.data.scaling import white_of_bytes
 from fedseal.errors import FedsealError, first_line
 from fedseal.randomness import seeded
 
 _ROWS_AT_ONCE = 64
-_OWN_LOSS = "For targets that are not classes, pass your own loss."
+_OWN_LOSS = "For targets that are not classes, or several crops a row, pass your own loss."
 
 
 class DatasetReader:
     """Fetches batches from one data set, and names it in errors."""
 
     def __init__(
-        self, dataset: Any, what: str, collate_fn: Collate | None, any_targets: bool
+        self,
+        dataset: Any,
+        what: str,
+        collate_fn: Collate | None,
+        any_targets: bool,
+        model: nn.Module | None = None,
     ) -> None:
-        self._dataset, self._what = dataset, what
+        self._dataset, self._what, self._forward = dataset, what, forward_of(model)
         self._collate_fn, self._any_targets = collate_fn, any_targets
         with self._explained():
             self.size = len(dataset)
@@ -55,6 +68,8 @@ class DatasetReader:
                 f"{self._what} gives rows of several shapes. Resize or pad them, or pass a "
                 "collate_fn that does."
             ) from None
+        except UnmatchedRows as error:
+            raise FedsealError(f"{self._what} {error}") from None
         except (TypeError, ValueError, LookupError, RuntimeError) as error:
             raise FedsealError(
                 f"{self._what} must have a length and give (input, target) pairs or dicts by "
@@ -70,7 +85,7 @@ class DatasetReader:
             return convert(inputs), as_given(targets)
         with self._explained():
             rows = [self._dataset[at] for at in positions.tolist()]
-            return collated(rows, self._collate_fn, self._any_targets, convert)
+            return collated(rows, self._collate_fn, self._any_targets, convert, self._forward)
 
     def _noting_bytes(self, values: Tensor) -> Tensor:
         if values.dtype == torch.uint8:
@@ -82,7 +97,8 @@ class DatasetReader:
         found: list[list[Any] | None] = []
         highest = 0.0
         with seeded(0, "labels"):
-            for positions in torch.arange(self.size).split(_ROWS_AT_ONCE):
+            at_once = rows_at_once(self.pairs(torch.tensor([0, 0]))[0], _ROWS_AT_ONCE)
+            for positions in torch.arange(self.size).split(at_once):
                 inputs, targets = self._pairs(positions, self._noting_bytes)
                 self._require_numbers(inputs, positions)
                 if self._any_targets:
@@ -108,7 +124,7 @@ class DatasetReader:
             if isinstance(tensor, Tensor) and tensor.is_floating_point():
                 broken = ~tensor.isfinite() if is_single else tensor.isnan()
                 if broken.any():
-                    row = positions[min(int(broken.nonzero()[0, 0]), len(positions) - 1)]
+                    row = positions[int(broken.nonzero()[0, 0]) * len(positions) // len(broken)]
                     raise FedsealError(
                         f"{self._what} has a NaN or infinite input in row {row}. "
                         "Fill in or drop such values."
@@ -153,12 +169,13 @@ def from_dataset(
     *,
     collate_fn: Collate | None = None,
     any_targets: bool = False,
+    model: nn.Module | None = None,
 ) -> Examples:
     """One party's data, with its class numbers as they are.
 
     With `any_targets`, which is for a user's or a model's own loss, they need not be classes.
     """
-    reader = DatasetReader(dataset, what, collate_fn, any_targets)
+    reader = DatasetReader(dataset, what, collate_fn, any_targets, model)
     labels = reader.labels()
     reader.white = white_of_bytes({what: reader.highest_byte})
     if labels is not None and labels.dtype.kind == "U":
@@ -170,8 +187,10 @@ def from_dataset(
     return examples_from(reader.pairs, reader.size, numbers, reader.in_memory)
 
 
-def probe_of(dataset: Any, collate_fn: Collate | None = None) -> Any:
+def probe_of(
+    dataset: Any, collate_fn: Collate | None = None, model: nn.Module | None = None
+) -> Any:
     """A batch of a data set's first input, without a pass over its labels."""
     with seeded(0, "probe"):
-        reader = DatasetReader(dataset, "The data set", collate_fn, any_targets=False)
+        reader = DatasetReader(dataset, "The data set", collate_fn, any_targets=False, model=model)
         return reader.pairs(torch.tensor([0, 0]))[0]

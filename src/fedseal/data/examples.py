@@ -6,8 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fedseal.randomness import seeded
+
+_VALUES_OF_VOLUMES = 1 << 22
+
+
+def rows_at_once(probe: Any, most: int) -> int:
+    """How many rows to fetch together, given a batch of two. Few volumes fill the memory."""
+    volumes = [leaf for leaf in tree_leaves(probe) if isinstance(leaf, Tensor) and leaf.ndim > 4]
+    values_a_row = max(sum(volume.numel() for volume in volumes) // 2, 1)
+    return max(min(most, _VALUES_OF_VOLUMES // values_a_row), 1)
 
 
 def as_input(values: Tensor, white: int = 255) -> Tensor:

@@ -8,6 +8,7 @@ from fedseal.migrations.checkpoints import upgrade_checkpoint
 from fedseal.migrations.heads import stored_head
 from fedseal.models.heads import last_weight
 from fedseal.models.layout import Layout
+from fedseal.registry.keys import key_name, load_key
 from fedseal.registry.registry import load_registry
 from fedseal.storage import pack, read_bytes, unpack, write_atomically
 
@@ -38,6 +39,14 @@ def layout_kept_in(
         return layout
     version = load_registry(registry).version if registry.exists() else None
     original = stored_head(state, version, last_weight(layout.trained))
+    if original is None and _has_slices_in_head(folder, layout):
+        original = list(layout.task_head)  # it began before heads grew, and has closed no round
     if original is None or original == list(layout.head_modules):
         return layout
     return layout_with(original)
+
+
+def _has_slices_in_head(folder: Path, layout: Layout) -> bool:
+    file = folder / "keys" / key_name(None)
+    common = load_key(file).common if file.exists() else None
+    return common is not None and not common.slice(0).fits(layout.trained_in("body"))

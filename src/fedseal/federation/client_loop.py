@@ -183,7 +183,9 @@ class ClientLoop:
         """
         recipe = Recipe(self._layout, self._example, Optimisation.checked(sgd), seed, loss=loss)
         any_targets = loss is not None or recipe.uses_own_loss
-        data = from_dataset(dataset, collate_fn=collate_fn, any_targets=any_targets)
+        data = from_dataset(
+            dataset, collate_fn=collate_fn, any_targets=any_targets, model=self._model
+        )
         job, self._samples = Job(self._begin(broadcast), data), len(data)
         trainer = Trainer(copy_model(self._model, share=self._frozen.weights), recipe)
         if any_targets:
@@ -267,7 +269,10 @@ class ClientLoop:
         half, layout = self._client.half, self._layout
         trained = weights_of(self._model, (*layout.body, *layout.head))
         if not is_finite({name: trained[name] for name in layout.trained}):
-            raise FedsealError("Training diverged: weights became NaN or infinite. Lower the rate.")
+            raise FedsealError(
+                "Training diverged: weights became NaN or infinite. Standardise any inputs or "
+                "targets that are in raw units. If all are near 1 in size, lower the rate."
+            )
         if broadcast.is_last:
             half.keep(trained)
         else:

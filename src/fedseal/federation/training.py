@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedseal.data.examples import Examples
+from fedseal.data.examples import Examples, rows_at_once
 from fedseal.errors import FedsealError, first_line
 from fedseal.federation.optimisers import LocalOptimiser
 from fedseal.federation.recipe import Job, Recipe
@@ -40,7 +40,8 @@ class Trainer:
         self._place, self._tensors = placer(model), tensors_of(model)
         has_images = any(tensor.ndim > 3 for tensor in tensors_in(recipe.example))
         # Activations of a few images stay in the processor's cache.
-        self.inference_batch = 32 if has_images and self.device.type == "cpu" else 64
+        most = 32 if has_images and self.device.type == "cpu" else 64
+        self.inference_batch = rows_at_once(recipe.example, most)
         self._backbones = [model.get_submodule(name) for name in backbones(model) if name]
         with around():
             example = self._place(recipe.example)
@@ -92,7 +93,8 @@ class Trainer:
             return
         shared = [self._tensors[name] for name in layout.trained_in("body")]
         optimiser = LocalOptimiser(parameters, shared, self.recipe.sgd, self._fused)
-        epochs = self.recipe.epochs(job.plan, index, len(job.data))
+        examples = len(features[0]) if features else len(job.data)  # a row may give several crops
+        epochs = self.recipe.epochs(job.plan, index, examples)
         replays = is_head and self._backbones and not features and len(epochs) > 1
         steps = (
             self._replayed(job.data, epochs) if replays else self._steps(job.data, epochs, features)
@@ -156,7 +158,10 @@ class Trainer:
             with self.forward_pass():
                 pieces.append((*self.cut.front(self._place(inputs)), targets.to(self.device)))
             is_ragged = any(a.shape[1:] != b.shape[1:] for a, b in zip(pieces[0], pieces[-1]))
-            if is_ragged or sum(part[0].nbytes for part in pieces[0]) * len(data) > FEATURE_BYTES:
+            bytes_a_row = sum(part.nbytes for part in pieces[0]) / min(
+                self.inference_batch, len(data)
+            )
+            if is_ragged or bytes_a_row * len(data) > FEATURE_BYTES:
                 return None
         whole = [torch.cat(parts) for parts in zip(*pieces)]
         if self.recipe.precision == "bf16":  # the head itself runs in its own type

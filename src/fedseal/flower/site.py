@@ -97,7 +97,7 @@ class _SiteApp(ClientApp):
     ) -> tuple[Site, ClientLoop]:
         site, folder = self._site_of(context), folder_of(message, context)
         invitation = invitation or read_bytes(folder / _INVITATION_FILE, "invitation")
-        example = probe_of(site.data, site.sgd.get("collate_fn"))
+        example = probe_of(site.data, site.sgd.get("collate_fn"), site.model)
         scheme = scheme_named(invited_scheme(invitation))
         options = {"invitation": invitation, "folder": folder, "head": site.head, **site.settings}
         return site, ClientLoop(scheme, site.model, example, **options)

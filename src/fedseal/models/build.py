@@ -46,9 +46,9 @@ class Blueprint(Settings):
         except FedsealError:
             raise
         except Exception as error:  # the user's code may raise anything
+            inputs = f" for inputs of shape {self.shape}" if self.shape else ""
             raise FedsealError(
-                f"Building the model {self.name} for inputs of shape {self.shape} failed "
-                f"({first_line(error)})."
+                f"Building the model {self.name}{inputs} failed ({first_line(error)})."
             ) from error
         if not isinstance(model, nn.Module):
             raise FedsealError(f"{self.name} must return an nn.Module, not {type(model).__name__}.")
@@ -69,6 +69,11 @@ class Blueprint(Settings):
         if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
             options["img_size"] = self.shape[1:]
         return timm.create_model(name, pretrained, **options)
+
+
+def names_code(name: str) -> bool:
+    """Whether a model's name is file.py:build or package.module:build."""
+    return ":" in name.removeprefix("timm:")
 
 
 def import_named(name: str) -> Any:

@@ -1,11 +1,15 @@
 """Which modules of a model are its head, when the user names none."""
 
+import math
 from collections.abc import Sequence
 
 from torch import nn
 
-from fedseal.models.lora import adapted_layer_of
+from fedseal.models.lora import adapted_layer_of, factor_of
 from fedseal.models.weights import Shapes, aliases_of
+from fedseal.statistics import CONCLUSIVE_BITS
+
+_WEIGHTS_A_BIT = 2
 
 
 def within(name: str, module: str) -> bool:
@@ -29,7 +33,7 @@ def backbones(model: nn.Module) -> list[str]:
     return [name for name in found if not any(o != name and within(o, name) for o in found)]
 
 
-def default_head(model: nn.Module, trained: Shapes) -> list[str]:
+def task_head(model: nn.Module, trained: Shapes) -> list[str]:
     """All that runs after a pretrained backbone, or else the last layer."""
     inside, aliases = backbones(model), aliases_of(model)
     head: list[str] = []
@@ -43,6 +47,31 @@ def default_head(model: nn.Module, trained: Shapes) -> list[str]:
         head = []
     # The two factors of a LoRA layer stay together.
     return list(dict.fromkeys(head)) or [adapted_layer_of(last_layer(trained))]
+
+
+def grown_head(model: nn.Module, trained: Shapes, head: list[str]) -> list[str]:
+    """The head, with as many of the layers that run before it as a conclusive mark needs.
+
+    It stays as it is if that would leave the body without room for a mark of its own.
+    """
+    needed, grown = _WEIGHTS_A_BIT * CONCLUSIVE_BITS, head
+    while True:
+        modules = with_sharers(model, grown)
+        body = {n: shape for n, shape in trained.items() if not any(within(n, m) for m in modules)}
+        if _markable_weights(body) < needed:
+            return head
+        if _markable_weights(trained) - _markable_weights(body) >= needed:
+            return grown
+        name, shape = body.popitem()
+        layer = adapted_layer_of(last_layer({name: shape}))
+        grown = [layer, *(module for module in grown if not within(module, layer))]
+
+
+def _markable_weights(tensors: Shapes) -> int:
+    """Marks go in matrices and kernels, and move only the factor B of an adapter."""
+    factors = {name: factor_of(name) for name in tensors}
+    unmoved = {name for name, factor in factors.items() if factor and factor.is_a}
+    return sum(math.prod(s) for name, s in tensors.items() if len(s) > 1 and name not in unmoved)
 
 
 def _outermost(name: str, inside: Sequence[str]) -> str:

@@ -35,6 +35,8 @@ class Layout:
     """Tensors that training never changes. They are in neither the head nor the body."""
     has_own_loss: bool = False
     """Whether the model is given `labels`, and returns its `loss`."""
+    task_head: tuple[str, ...] = ()
+    """Of a default head, the modules that it had before it grew to hold a conclusive mark."""
 
     @property
     def last_layer(self) -> str:
@@ -100,8 +102,11 @@ def examine(
 
 def _layout(model: nn.Module, example: Inputs, head: Sequence[str] | None, trial: Trial) -> Layout:
     trained, frozen, classes = trial.trained, set(trial.frozen), _classes(trial)
+    task_head: list[str] = []
     if head is None:
-        head, trained = heads.default_head(model, trained), heads.with_poolers_first(model, trained)
+        task_head = heads.task_head(model, trained)
+        head = heads.grown_head(model, trained, task_head)
+        trained = heads.with_poolers_first(model, trained)
     modules = heads.with_sharers(model, head)
     names = [name for name in tensors_of(model) if name not in frozen]
     private = tuple(name for name in names if any(within(name, module) for module in modules))
@@ -115,6 +120,7 @@ def _layout(model: nn.Module, example: Inputs, head: Sequence[str] | None, trial
         trial.is_random,
         trial.frozen,
         takes_labels(model) and (isinstance(example, Mapping) or not classes),
+        tuple(task_head),
     )
 
 

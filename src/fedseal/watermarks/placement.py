@@ -15,12 +15,14 @@ from fedseal.models.layout import Shapes
 from fedseal.models.lora import is_in_adapted_layer
 from fedseal.records import Bytes32, Record, Shape
 from fedseal.settings import MAX_BITS, MAX_CLIENTS
+from fedseal.statistics import CONCLUSIVE_BITS
 from fedseal.watermarks import lora
 from fedseal.watermarks.weight_mark import MAX_MATRIX_CELLS, Segment, WeightMark
 
 MIN_BITS = 20
 """Fewer cannot reach p ≤ 10⁻⁶ even when all match."""
 USUAL_BITS = 100
+_NEEDED_BITS = f"A verdict needs {MIN_BITS} bits, and a conclusive one {CONCLUSIVE_BITS}."
 _WEIGHTS_A_SLICE_BIT = 10
 _MAX_SLICE_WEIGHTS = 1 << 28
 _LONGEST_STABLE_DRAW = 1 << 22  # up to here, a longer draw begins with the shorter one
@@ -91,18 +93,28 @@ def _sites(layers: Shapes, in_updates: bool) -> list[_Site]:
 
 
 def private_mark(
-    secret: bytes, layers: Shapes, bits: int | None, bits_a_weight: float, in_updates: bool = True
+    secret: bytes,
+    layers: Shapes,
+    bits: int | None,
+    bits_a_weight: float,
+    in_updates: bool = True,
+    remedy: str = "Widen these layers",
 ) -> WeightMark:
-    """Without `in_updates`, an adapter's factors are marked like any other tensor."""
+    """Without `in_updates`, an adapter's factors are marked like any other tensor.
+
+    `remedy` says how to get more room, if the mark does not fit.
+    """
     sites = _sites(layers, in_updates)
     sizes = [site.units * site.weights_a_unit for site in sites]
     capacity = _capacity(sizes, bits_a_weight)
     bits = bits or max(min(USUAL_BITS, capacity), MIN_BITS)
     if bits > capacity:
+        fewer = (
+            f", or set robwe.bits (bits= in Python) to {capacity}" if capacity >= MIN_BITS else ""
+        )
         raise FedsealError(
             f"A mark of {bits} bits does not fit {', '.join(layers) or 'an empty head'}: the "
-            f"capacity of {sum(sizes)} weights is {capacity} bits. Mark more layers, or lower "
-            f"the bits (a verdict needs {MIN_BITS})."
+            f"capacity of {sum(sizes)} weights is {capacity} bits. {remedy}{fewer}. {_NEEDED_BITS}"
         )
     segments = []
     for site, share in zip(sites, _spread(bits, sizes, bits_a_weight)):
@@ -213,8 +225,9 @@ def common_mark(
     if bits > capacity:
         raise FedsealError(
             f"{clients} slices of {bits} bits do not fit the body: with {sum(sizes)} weights for "
-            f"each, the capacity is {capacity} bits a slice. Use a larger body, fewer clients or "
-            f"fewer slice bits (a verdict needs {MIN_BITS})."
+            f"each, the capacity is {capacity} bits a slice. Use a larger model or fewer "
+            "clients, name fewer layers in model.head or more in robwe.slice_layers, or lower "
+            f"robwe.slice_bits (head=, slice_layers= and slice_bits= in Python). {_NEEDED_BITS}"
         )
     carriers = [
         Carrier(

@@ -126,7 +126,7 @@ def warp(shape: Shape, target: int, random: torch.Generator) -> Trigger:
 def trojan(start: Trigger, model: nn.Module, images: Tensor, random: torch.Generator) -> Trigger:
     """TrojanNN: the patch that most excites two chosen neurons before the last layer."""
     probe = copy_model(model).eval()
-    last = find_layout(probe, images, None).head_modules[0]
+    last = find_layout(probe, images, None).task_head[0]
     seen: list[Tensor] = []
     probe.get_submodule(last).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
 

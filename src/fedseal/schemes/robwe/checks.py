@@ -25,7 +25,7 @@ def check_model(
         model: The model, which is left as it is.
         example: A batch of inputs: a tensor, a tuple or a dict.
         head: The names of the private modules. By default it is a pretrained model's task head,
-            or else the last layer that runs.
+            or else the last layer that runs, with earlier ones until it holds a conclusive mark.
         classes: How many classes the model must score, if it is a classifier.
         clients: How many clients must find room for a slice in the body.
 

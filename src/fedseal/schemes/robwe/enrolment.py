@@ -1,14 +1,21 @@
 """RobWE's keys: the server invites a client with its slice, and the client adds its own mark."""
 
+import logging
 from collections.abc import Sequence
 
 from fedseal.errors import FedsealError, nearest
 from fedseal.expansion import derive_secret
 from fedseal.federation.invitation import Invitation
+from fedseal.models.heads import last_layer
 from fedseal.models.layout import Layout, Shapes, within
+from fedseal.models.lora import adapted_layer_of
 from fedseal.registry.keys import Key, public_key
 from fedseal.schemes.robwe.settings import RobWESettings
+from fedseal.statistics import CONCLUSIVE_BITS
 from fedseal.watermarks.placement import common_mark, private_mark
+from fedseal.watermarks.weight_mark import WeightMark
+
+log = logging.getLogger("fedseal")
 
 
 def markable(layout: Layout, part: str, chosen: Sequence[str] | None) -> Shapes:
@@ -53,26 +60,48 @@ def server_key(
 def client_key(
     secret: bytes, invitation: Invitation, layout: Layout, settings: RobWESettings, research: bool
 ) -> Key:
-    layers = markable(layout, "head", settings.layers)
     return Key(
         scheme="robwe",
         client=invitation.client,
         secret=secret,
         federation=invitation.federation,
         research=research,
-        mark=private_mark(
-            derive_secret(secret, "mark"), layers, settings.bits, settings.bits_a_weight
-        ),
+        mark=_head_mark(derive_secret(secret, "mark"), layout, settings),
         slice=invitation.slice,
     )
+
+
+def _head_mark(secret: bytes, layout: Layout, settings: RobWESettings) -> WeightMark:
+    layers, remedy = markable(layout, "head", settings.layers), _more_room(layout, settings)
+    return private_mark(secret, layers, settings.bits, settings.bits_a_weight, remedy=remedy)
+
+
+def _more_room(layout: Layout, settings: RobWESettings) -> str:
+    """How to give the private mark more weights."""
+    if settings.layers:
+        return "Name more of the head's layers in robwe.layers (layers= in Python)"
+    matrices = [name for name, shape in layout.trained_in("body").items() if len(shape) > 1]
+    if len(matrices) < 2:
+        return "Widen the model's last layer, or add a layer and name both in model.head"
+    larger = [adapted_layer_of(last_layer(layout.trained_in("body"))), *layout.head_modules]
+    return f"Name more layers in model.head (head= in Python), as in {larger}"
+
+
+def require_room_in_head(layout: Layout, settings: RobWESettings) -> None:
+    """So that the server's operator, who chooses the head, hears of it before any client does."""
+    if settings.bits is None and settings.layers is None:
+        bits = _head_mark(bytes(32), layout, settings).length
+        if bits < CONCLUSIVE_BITS:
+            log.warning(
+                "The head holds a mark of %d bits, and a conclusive verdict needs %d. %s.",
+                *(bits, CONCLUSIVE_BITS, _more_room(layout, settings)),
+            )
 
 
 def capacity_problems(layout: Layout, clients: int, settings: RobWESettings) -> list[str]:
     problems, secret = [], bytes(32)
     for attempt in (
-        lambda: private_mark(
-            secret, markable(layout, "head", settings.layers), settings.bits, settings.bits_a_weight
-        ),
+        lambda: _head_mark(secret, layout, settings),
         lambda: server_key(secret, layout, clients, settings, research=True),
     ):
         try:

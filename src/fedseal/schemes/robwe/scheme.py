@@ -25,6 +25,7 @@ class RobWE(Scheme[RobWESettings]):
             first, body = stored.common.slice(0), inputs.layout.trained_in("body")
             if first.fits(body) and inputs.settings.slice_bits in (None, first.length):
                 return stored
+        enrolment.require_room_in_head(inputs.layout, inputs.settings)
         secret, research = inputs.secrets.recall(None)
         return enrolment.server_key(
             secret, inputs.layout, inputs.clients, inputs.settings, research

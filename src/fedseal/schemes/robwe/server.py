@@ -29,7 +29,7 @@ class RobWEServer:
         folder: Gets the server's key, the registry and a checkpoint after each round. A key that
             is already there is used again.
         head: The names of the private modules. By default it is a pretrained model's task head,
-            or else the last layer that runs.
+            or else the last layer that runs, with earlier ones until it holds a conclusive mark.
         resume: Whether to go on from the checkpoint in `folder`.
         preset: "default", or "paper" for the published steps in place of the defaults below.
         names: The institutions, for the registry: a list, or a dict by client number and "server".

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fedseal.data.examples import Examples
+from fedseal.data.examples import Examples, rows_at_once
 from fedseal.randomness import seeded
 from fedseal.simulation.data.classes import some_of
 from fedseal.simulation.data.corpus import Corpus
@@ -47,7 +47,7 @@ def _samples(corpus: Corpus) -> dict[str, list[Tensor]]:
 
 def sampled_inputs(examples: Examples, most: int) -> list[Tensor]:
     """The input tensors of up to `most` evenly spread examples."""
-    count = min(len(examples), most)
+    count = min(len(examples), rows_at_once(examples.probe(), most))
     with seeded(0, "describe"):  # a data set may draw random numbers, which training must not miss
         batch = examples.fetch(torch.arange(count) * len(examples) // count)
     return [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.numel()]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import ConcatDataset
 
 from fedseal.data.datasets import DatasetReader, examples_from
@@ -24,6 +24,7 @@ def from_datasets(
     collate_fn: Collate | None = None,
     any_targets: bool = False,
     keep_unseen: bool = False,
+    model: nn.Module | None = None,
 ) -> Corpus:
     """A data set for each client, and one to test on. Their classes are numbered together.
 
@@ -31,14 +32,16 @@ def from_datasets(
     """
     titles = [*(f"Client {at}'s data set" for at in range(len(datasets))), "The test set"]
     readers = [
-        DatasetReader(data, title, collate_fn, any_targets)
+        DatasetReader(data, title, collate_fn, any_targets, model)
         for data, title in zip([*datasets, test], titles)
     ]
     names, labels = _numbered([reader.labels() for reader in readers], any_targets, keep_unseen)
     *clients, tested = readers
     sizes = [reader.size for reader in clients]
     starts = torch.tensor([0, *accumulate(sizes)])
-    together = DatasetReader(ConcatDataset(datasets), "The clients' data", collate_fn, any_targets)
+    together = DatasetReader(
+        ConcatDataset(datasets), "The clients' data", collate_fn, any_targets, model
+    )
     white = white_of_bytes({title: reader.highest_byte for title, reader in zip(titles, readers)})
     for reader in (*readers, together):
         reader.white = white

@@ -33,7 +33,8 @@ def measure(
     losses, metrics = [], []
     held: list[_Batch] = []
     held_bytes = 0
-    batches = torch.arange(len(data)).split(trainer.inference_batch)
+    examples = len(features[0]) if features else len(data)  # a row may give several crops
+    batches = torch.arange(examples).split(trainer.inference_batch)
     for batch in batches:
         if features:
             pair = trainer.head_outputs([feature[batch] for feature in features])

@@ -24,6 +24,7 @@ from fedseal.simulation.engines.choice import choose_engine
 from fedseal.simulation.engines.reference import ReferenceEngine
 from fedseal.simulation.experiment import outcome
 from fedseal.simulation.experiment.directory import RunDirectory
+from fedseal.simulation.experiment.divergence import likely_cause
 from fedseal.simulation.experiment.evaluation import Evaluator
 from fedseal.simulation.experiment.loading import Source, flattened, load_experiment
 from fedseal.simulation.experiment.parties import Parties, make_parties
@@ -216,14 +217,13 @@ class _Run:
         server.save(clients=[client.half.state() for client in clients], **self.identity)
 
     def _stop_if_diverged(self, trained: Sequence[int], receipts: Sequence[Receipt] = ()) -> None:
-        """In a simulation nobody sends NaN on purpose, so it means that the rate is too high."""
+        """In a simulation nobody sends NaN on purpose, so it means that training diverged."""
         broken = sum(receipt.reason in (NOT_FINITE, HUGE) for receipt in receipts)
         heads = (self.parties.clients[client].half.private_weights() for client in trained)
         if 2 * broken > len(receipts) or not all(map(is_finite, heads)):
             raise FedsealError(
                 f"Training diverged in round {self.parties.server.round}: weights became NaN, "
-                f"infinite or huge. Lower federation.lr (now {self.setup.recipe.sgd.lr:g}), and "
-                "start in a new folder."
+                f"infinite or huge. {likely_cause(self.setup)}, and start in a new folder."
             )
 
     def _finish(self) -> None:

@@ -16,7 +16,7 @@ from fedseal.errors import FedsealError
 from fedseal.federation.checkpoint import layout_kept_in
 from fedseal.federation.recipe import Measure, Recipe
 from fedseal.federation.training import Trainer
-from fedseal.models.build import Blueprint
+from fedseal.models.build import Blueprint, names_code
 from fedseal.models.calls import takes_labels
 from fedseal.models.copying import copy_model
 from fedseal.models.layout import Layout, find_layout, refuse_problems, unusable_modules
@@ -99,6 +99,7 @@ def build_setup(
     by_client = partitions.parse(data.partition)[0] == "folders"
     if own.datasets is None and own.collate_fn:
         raise FedsealError("collate_fn is for data sets of your own. Also pass datasets=.")
+    model = _given_model(experiment, own)
     if own.datasets is None:
         corpus = sources.load(data.source, data, by_client, device)
     elif own.test is None:
@@ -110,6 +111,7 @@ def build_setup(
             collate_fn=own.collate_fn,
             any_targets=own.loss is not None or _has_own_loss(own),
             keep_unseen=data.unseen_classes == "keep",
+            model=model,
         )
     if by_client and corpus.owners is None:
         raise FedsealError("data.partition = 'folders' needs images as SOURCE/CLIENT/CLASS/*.")
@@ -126,7 +128,7 @@ def build_setup(
     example, classes = corpus.train.probe(), len(corpus.class_names)
     scheme = experiment.chosen_scheme
     scheme.check_task(example, is_classifier=classes > 0 and own.loss is None)
-    if own.model is None and not classes and ":" not in experiment.model.name.removeprefix("timm:"):
+    if own.model is None and not classes and not names_code(experiment.model.name):
         classes = _classes_to_build(corpus, experiment.model.name)
     blueprint = Blueprint(
         name="own" if own.model is not None else experiment.model.name,
@@ -134,13 +136,9 @@ def build_setup(
         classes=classes,
         width=experiment.model.width,
     )
-    if own.model is not None:
-        refuse_problems(list(unusable_modules(own.model)))
     with seeded(seed, "model"):
-        if own.model is None:
-            model = blueprint.build(experiment.model.pretrained).to(device)
-        else:
-            model = copy_model(own.model).to(device)
+        model = blueprint.build(experiment.model.pretrained) if model is None else model
+        model = model.to(device)
         if data.normalisation:
             data.normalisation.attach(model, device)
     required = classes if classes and own.loss is None else None
@@ -167,11 +165,25 @@ def build_setup(
     return setup
 
 
+def _given_model(experiment: Experiment, own: UserInputs) -> nn.Module | None:
+    """A copy of the user's model, whose arguments decide how their data sets' rows are read.
+
+    None for a model that is built to fit the data.
+    """
+    if own.model is not None:
+        refuse_problems(list(unusable_modules(own.model)))
+        return copy_model(own.model)
+    if own.datasets is None or not names_code(experiment.model.name):
+        return None
+    with seeded(experiment.seed, "model"):
+        return Blueprint(name=experiment.model.name, shape=(), classes=0).build()
+
+
 def _has_own_loss(own: UserInputs) -> bool:
     """A model that takes `labels` computes its own loss, unless it is a plain classifier."""
     if own.model is None or not takes_labels(own.model):
         return False
-    example = probe_of(own.test, own.collate_fn)
+    example = probe_of(own.test, own.collate_fn, own.model)
     return find_layout(own.model, example, []).has_own_loss
 
 
