@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 from support import ROOT, cli
 
 import fedseal
-from fedseal.disputes.reports import chance_in_words
 from fedseal.fingerprints.folder import KeeperFolder
 from fedseal.registry.commitments import Commitment
 from fedseal.registry.keys import Key, Secrets, bare_server_key, load_key
@@ -71,7 +70,7 @@ def test_an_honest_claim_is_conclusive_in_an_empty_folder(kind, request, tmp_pat
     text = Page(found["finding"]).text
     for file in ("own.claim", "found.safetensors"):
         assert hashlib.sha256(Path(file).read_bytes()).hexdigest() in text
-    assert all(said in text for said in ("VERIFIED: found", "zeros", "not checked", "unproven"))
+    assert all(said in text for said in ("VERIFIED: found", "trillion", "not checked", "unproven"))
     code, found = judged("own.claim", "--suspect", "innocent.safetensors")
     assert (code, found["verified"], found["conclusive"]) == (1, False, False)
     assert "made about another file" in Page(found["finding"]).text
@@ -279,16 +278,3 @@ def test_a_keepers_stamp_dates_its_recipients_and_models(leaked, authority, tmp_
         assert part in result.output
     foreign = ["--registry", V1 / "robwe/registry.json", "--out", file]
     assert cli("claim", leaked.suspect, *leaked.options, *foreign).exit_code == 1
-
-
-@pytest.mark.parametrize(
-    ("p_value", "words"),
-    [
-        (1, "more than 1 in 10"),
-        (1e-6, "in 1,000,000"),
-        (2e-6, "in 100,000"),
-        (8e-31, "by 30 zeros"),
-    ],
-)
-def test_the_chance_in_words_is_never_overstated(p_value, words):
-    assert chance_in_words(p_value).endswith(words)

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from fedseal.cli.console import err, out
+from fedseal.cli.particulars import AccusedNames, CaseReference, ClaimantName, FoundAt, accused_in
 from fedseal.cli.trace import Examples, NoUploads, Queries, ServedModel
 from fedseal.cli.verify import Base, Model, Reference, RegistryFile, SuspectArgument, Timeout
 
@@ -33,6 +34,10 @@ def claim(
             "--reveal-secret", help="Include the signing secret if a version 1 registry needs it."
         ),
     ] = False,
+    case_reference: CaseReference = None,
+    claimant_name: ClaimantName = None,
+    accused: AccusedNames = None,
+    found_at: FoundAt = None,
 ) -> None:
     """Write a claim that an arbiter can check. Exits like verify, and writes only if verified."""
     from fedseal.disputes import filing
@@ -53,6 +58,10 @@ def claim(
         no_uploads=no_uploads,
         timeout=timeout,
         reveal_secret=reveal_secret,
+        case_reference=case_reference,
+        claimant_name=claimant_name,
+        accused=accused_in(accused),
+        found_at=found_at,
     )
     out.print(str(filed))
     if not filed:

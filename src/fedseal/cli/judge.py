@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from fedseal.cli.console import AsJson, out, print_json
+from fedseal.cli.particulars import AccusedNames, CaseReference, ClaimantName, FoundAt, accused_in
 from fedseal.cli.stamp import Certificates
 from fedseal.cli.trace import Examples, Queries, ServedModel
 from fedseal.cli.verify import Base, Model, Timeout
@@ -28,6 +29,13 @@ def judge(
     queries: Queries = None,
     served_model: ServedModel = None,
     timeout: Timeout = 30,
+    case_reference: CaseReference = None,
+    claimant_name: ClaimantName = None,
+    accused: AccusedNames = None,
+    found_at: FoundAt = None,
+    arbiter: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Your name, for the place to sign.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Repeat the check of each claim, and write a finding in HTML. Exits like verify."""
@@ -46,6 +54,11 @@ def judge(
         queries=queries,
         served_model=served_model,
         timeout=timeout,
+        case_reference=case_reference,
+        claimant_name=claimant_name,
+        accused=accused_in(accused),
+        found_at=found_at,
+        arbiter=arbiter,
     )
     if as_json:
         print_json(finding.to_dict() | {"finding": str(file)})

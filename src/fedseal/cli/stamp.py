@@ -34,7 +34,7 @@ def stamp(
             "authority": found.authority,
         }
         return print_json({"registry": str(file), **said, "checked": bool(certificates)})
-    out.print(printable(f"“{found.authority}” dates the digest {found.digest} at {found}."))
+    out.print(printable(f"“{found.signer}” dates the digest {found.digest} at {found}."))
     if not certificates:
         out.print("Its signature was not checked: --certificates does that.")
     return out.print(f"The timestamp is stored in {file}.")

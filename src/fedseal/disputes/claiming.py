@@ -7,10 +7,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from fedseal.disputes.account import Account
 from fedseal.disputes.claims import Claim
 from fedseal.disputes.grounds import Case, Models, Outcome
 from fedseal.disputes.key_grounds import KeyGrounds, secret_to_reveal
 from fedseal.disputes.leak_grounds import MAX_RECIPIENTS, LeakGrounds
+from fedseal.disputes.particulars import Particulars
 from fedseal.disputes.subject import Subject
 from fedseal.errors import CannotCheck, FedsealError, nearest
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
@@ -21,6 +23,8 @@ from fedseal.registry.registry import Registry
 from fedseal.suspects.hub.address import is_on_hub
 from fedseal.suspects.opening import Source
 from fedseal.verification.deciding import examine
+
+_NONE_STATED = Particulars()
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,10 @@ def claim_mark(
     registry: Registry | None,
     reference: Source | None = None,
     reveal_secret: bool = False,
+    particulars: Particulars = _NONE_STATED,
 ) -> Draft:
     """The reference is attached only if the suspect shows too little without it."""
+    particulars.require_fits(())
     secret_to_reveal(key, registry, reveal_secret)  # refuses before the suspect sees any query
     models: Models = {}
     examination = subject.examination(reference, None)
@@ -54,7 +60,7 @@ def claim_mark(
     except ValidationError as error:
         raise FedsealError(f"No claim can hold this key: {error.errors()[0]['msg']}.") from None
     case = Case(subject, public_key(key.secret), models, registry)
-    return _draft(grounds, grounds.test(case), case, key.secret)
+    return _draft(grounds, grounds.test(case), case, key.secret, particulars)
 
 
 def claim_leak(
@@ -63,6 +69,7 @@ def claim_leak(
     registry: Registry | None,
     accused: Sequence[str] = (),
     no_uploads: bool = False,
+    particulars: Particulars = _NONE_STATED,
 ) -> Draft:
     """Against each recipient that the suspect is traced to, or only those of them in `accused`.
 
@@ -74,6 +81,7 @@ def claim_leak(
     for name in accused:
         if name not in keeper.recipients:
             raise FedsealError(f"No copy went to '{name}'. {nearest(name, keeper.recipients)}")
+    particulars.require_fits(keeper.recipients)
     history = history_of(keeper, no_uploads)
     found = subject.trace(history, None)
     leaks = [leak for leak in found.leaks if not accused or leak.recipient in accused]
@@ -97,16 +105,25 @@ def claim_leak(
         )
         if len(outcome.recipients) == len(leaks):
             break
-    return _draft(grounds, outcome, case, keeper.secret)
+    account = Account.of(folder, found, grounds.accused())
+    return _draft(grounds, outcome, case, keeper.secret, particulars, account)
 
 
-def _draft(grounds: KeyGrounds | LeakGrounds, outcome: Outcome, case: Case, secret: bytes) -> Draft:
+def _draft(
+    grounds: KeyGrounds | LeakGrounds,
+    outcome: Outcome,
+    case: Case,
+    secret: bytes,
+    particulars: Particulars,
+    account: Account | None = None,
+) -> Draft:
     if not outcome.verified:
         return Draft(outcome)
     suspect, model = case.subject.suspect, case.subject.options.model
     is_local = suspect.sha256 and not is_on_hub(suspect.name)
+    stated = particulars.only_about(grounds.accused())
     claim = Claim(
-        version=2 if isinstance(grounds, LeakGrounds) else 1,
+        version=3 if stated or account else 1,
         claimant=case.claimant,
         made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         # The folders of the claimant's machine are nobody's business.
@@ -115,6 +132,8 @@ def _draft(grounds: KeyGrounds | LeakGrounds, outcome: Outcome, case: Case, secr
         model=_writable(Path(model).name) if isinstance(model, str) else None,
         grounds=grounds,
         registry=case.registry,
+        particulars=stated,
+        account=account,
     )
     return Draft(outcome, claim.signed(secret), case.models)
 

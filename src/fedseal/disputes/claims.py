@@ -10,9 +10,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, ValidationError
 from safetensors import SafetensorError
 
+from fedseal.disputes.account import Account
 from fedseal.disputes.grounds import SHA256, Models
 from fedseal.disputes.key_grounds import KeyGrounds
 from fedseal.disputes.leak_grounds import LeakGrounds
+from fedseal.disputes.particulars import Particulars
 from fedseal.errors import CannotCheck, FedsealError, first_line
 from fedseal.fingerprints.marking import model_hash, tensor_hashes
 from fedseal.formats.files.safetensors_file import open_tensors
@@ -34,7 +36,7 @@ MAX_TEXT_BYTES = 32 << 20
 MAX_FILE_BYTES = 64 << 30
 MAX_VALUES = 500_000
 _LENGTH_BYTES = 8
-_NEWEST_VERSION = 2
+_NEWEST_VERSION = 3
 Text = Annotated[str, Field(max_length=4096)]
 
 
@@ -42,8 +44,8 @@ class Claim(Record):
     """What an arbiter needs to repeat a check, signed by the claimant."""
 
     format: Literal["fedseal-claim"] = "fedseal-claim"
-    version: Literal[1, 2] = 1
-    """A claim about fingerprints has a history from version 2."""
+    version: Literal[1, 2, 3] = 1
+    """A claim about fingerprints has a history from version 2. Version 3 has statements."""
     claimant: Bytes32
     """Its public key."""
     made: Text
@@ -54,6 +56,8 @@ class Claim(Record):
     """The architecture. Only the name of a built-in one is obeyed."""
     grounds: KeyGrounds | LeakGrounds = Field(discriminator="kind")
     registry: Registry | None = None
+    particulars: Particulars | None = None
+    account: Account | None = None
     signature: Blob = b""
 
     def _statement(self) -> bytes:

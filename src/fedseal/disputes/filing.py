@@ -7,6 +7,7 @@ from typing import Any
 
 from fedseal.disputes.claiming import claim_leak, claim_mark
 from fedseal.disputes.claims import is_claim
+from fedseal.disputes.particulars import Accused, Particulars
 from fedseal.disputes.subject import Subject
 from fedseal.errors import FedsealError, as_cannot_check
 from fedseal.fingerprints.queries.opening import QueryOptions
@@ -58,6 +59,10 @@ def claim(
     no_uploads: bool = False,
     timeout: float = 30,
     reveal_secret: bool = False,
+    case_reference: str | None = None,
+    claimant_name: str | None = None,
+    accused: Accused = None,
+    found_at: str | None = None,
 ) -> Filing:
     """Writes a signed claim that an arbiter can check, if it holds.
 
@@ -77,6 +82,10 @@ def claim(
         no_uploads: Says that the last copies were never sent back to a server.
         timeout: The seconds to wait for each of an endpoint's answers.
         reveal_secret: Includes the key's signing secret, if a version 1 registry needs it.
+        case_reference: The case's reference. It and the next three are shown as your statements.
+        claimant_name: The claimant's legal name.
+        accused: The accused's legal name. For a leak, a dictionary of them by recipient.
+        found_at: Where and when the suspect was found.
 
     Returns:
         Whether the claim holds, its file, and what it reveals.
@@ -86,11 +95,12 @@ def claim(
         FedsealError: The options do not go together, or `out` holds something else.
     """
     file = as_path(out)
-    accused = [recipients] if isinstance(recipients, str) else list(recipients)
+    stated = Particulars.of(case_reference, claimant_name, accused, found_at)
+    chosen = [recipients] if isinstance(recipients, str) else list(recipients)
     if (key is None) == (keys is None):
         raise FedsealError("Give either --key FILE, for a mark, or --keys DIR, for fingerprints.")
     is_of_a_mark = key is not None
-    if accused if is_of_a_mark else (reference is not None or reveal_secret):
+    if chosen if is_of_a_mark else (reference is not None or reveal_secret):
         raise FedsealError(
             "--recipient goes with --keys, and --reference and --reveal-secret with --key."
         )
@@ -102,11 +112,12 @@ def claim(
         options = QueryOptions(model, base, examples, queries, None, served_model, timeout)
         subject = Subject(suspect, options)
         if own_key:
-            draft = claim_mark(subject, own_key, record, reference, reveal_secret)
+            draft = claim_mark(subject, own_key, record, reference, reveal_secret, stated)
         else:
-            draft = claim_leak(subject, as_path(keys or ""), record, accused, no_uploads)
+            draft = claim_leak(subject, as_path(keys or ""), record, chosen, no_uploads, stated)
     outcome = draft.outcome
-    lines = [outcome.headline, *outcome.details, *outcome.notes]
+    opening = outcome.opening() if outcome.verified else [outcome.headline]
+    lines = [*opening, *outcome.details, *outcome.notes]
     if draft.claim is None:
         return Filing(None, False, outcome.p_value, (), (), tuple(lines))
     draft.claim.save(file, draft.models)

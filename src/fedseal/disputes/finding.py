@@ -1,12 +1,13 @@
 """What the arbiter found: a ruling on each claim, and which of them was dated first."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fedseal.disputes.claims import Claim
 from fedseal.disputes.grounds import Outcome
+from fedseal.disputes.particulars import Particulars
 from fedseal.registry.entries import printable
 from fedseal.registry.timestamps import Timestamp
 from fedseal.suspects.suspect import Suspect
@@ -20,7 +21,8 @@ class Ruling:
         file: The claim's file.
         sha256: The hash of that file.
         claim: What the file says.
-        outcome: The result of the test: `verified`, `conclusive`, `p_value` and `recipients`.
+        outcome: The result of the test: `verified`, `conclusive`, `p_value`, `recipients` and
+            `rests_on_keeper`.
         published: How many of the registry's entries the arbiter's digest covers, if it gave one.
         dated: The earliest accepted timestamp that covers the claimant's key.
         also_dated: The other parts of the claim that a timestamp covers, each with the earliest.
@@ -46,6 +48,17 @@ class Ruling:
         return self.claim.grounds.party(registry)
 
     @property
+    def accused(self) -> dict[str, str]:
+        """For each recipient that the claim accuses, the hash of its copy's unmarked model."""
+        return self.claim.grounds.accused()
+
+    @property
+    def particulars(self) -> Particulars:
+        """What the claimant states of the case: its reference, the legal names and `found_at`."""
+        stated = self.claim.particulars
+        return (stated and stated.only_about(self.accused)) or Particulars()
+
+    @property
     def federation(self) -> bytes | None:
         """The server's public key, if the registry bears the claim out."""
         registry = self.claim.registry
@@ -58,7 +71,8 @@ class Ruling:
             One sentence for each date, and for each timestamp that was not accepted.
         """
         if self.dated:
-            yield f"The claimant's key existed by {self.dated}, says “{self.dated.authority}”."
+            source = f"according to a timestamp signed by “{self.dated.signer}”"
+            yield f"The claimant's key existed by {self.dated}, {source}."
         elif self.published is not None and self.federation:
             yield "The claimant's key is as old as the publication of the digest that was given."
         else:
@@ -70,10 +84,12 @@ class Ruling:
         """The ruling in words.
 
         Returns:
-            The headline, the details of the test and the dates, each as one line.
+            The answer, the details of the test and the dates, each as one line.
         """
         found = self.outcome
-        return [printable(line) for line in (found.headline, *found.details, *self.dates())]
+        account = self.claim.account.lines(self.accused) if self.claim.account else ()
+        lines = (*found.opening(), *found.details, *account, *self.dates())
+        return [printable(line) for line in lines]
 
     def to_dict(self) -> dict[str, Any]:
         """The ruling as `fedseal judge --json` lists it under "claims".
@@ -89,12 +105,16 @@ class Ruling:
             "claimant_key": self.claim.claimant.hex(),
             "verified": self.outcome.verified,
             "conclusive": self.outcome.conclusive,
+            "rests_on_keeper": self.outcome.rests_on_keeper,
             "p_value": self.outcome.p_value,
             "recipients": self.outcome.recipients,
             "committed": self.outcome.position is not None if registry else None,
             "registry_digest": registry.digest if registry else None,
             "dated": self.dated.time.isoformat() if self.dated else None,
             "authority": self.dated.authority if self.dated else None,
+            "unmarked_models": self.accused,
+            "particulars": self.particulars.plain(),
+            "account": self.claim.account.plain() if self.claim.account else None,
             "remarks": self.lines(),
             "notes": self.outcome.notes,
         }
@@ -108,11 +128,13 @@ class Finding:
         suspect: The model in dispute, with its `name` and `sha256`.
         base: The public model, if one was given.
         rulings: One for each claim, in the order in which they were given.
+        particulars: What the arbiter states of the case.
     """
 
     suspect: Suspect
     base: Suspect | None
     rulings: tuple[Ruling, ...]
+    particulars: Particulars = field(default_factory=Particulars)
 
     def __bool__(self) -> bool:
         return self.verified
@@ -126,6 +148,15 @@ class Finding:
     def conclusive(self) -> bool:
         """Whether any claim holds in a way that its claimant could not have produced."""
         return any(ruling.outcome.conclusive for ruling in self.rulings)
+
+    @property
+    def rests_on_keeper(self) -> bool:
+        """Whether a claim needs the keeper's word that a copy was its recipient's.
+
+        Only the claims that hold count, if there are any.
+        """
+        counting = [ruling for ruling in self.rulings if ruling] or self.rulings
+        return any(ruling.outcome.rests_on_keeper for ruling in counting)
 
     @property
     def rivals(self) -> list[Ruling]:
@@ -147,20 +178,30 @@ class Finding:
         """The answer in words.
 
         Returns:
-            A few sentences, of which the first says how sure it is.
+            A few sentences, which say how sure it is and whether it rests on the keeper's word.
         """
         if len(self.rulings) == 1:
-            return [printable(self.rulings[0].outcome.headline)]
+            return [printable(line) for line in self.rulings[0].outcome.opening()]
         upheld = sum(bool(ruling.outcome.verified) for ruling in self.rulings)
         count = f"{upheld} of {len(self.rulings)} claims to {self.suspect.name}"
         if not upheld:
-            return [printable(f"NOT VERIFIED: none of the claims to {self.suspect.name} holds.")]
+            headline = f"NOT VERIFIED: none of the claims to {self.suspect.name} holds."
+            return [printable(headline), "So nothing here rests on a keeper's word."]
         word = "VERIFIED:" if self.conclusive else "VERIFIED, as an indication only:"
         why = "" if self.conclusive else ", but a claimant could have produced each of them"
-        lines = [f"{word} {count}{why}.", self._precedence()]
+        lines = [f"{word} {count}{why}.", *self._standing(), self._precedence()]
         if len(self.rivals) < upheld:
             lines.append("A claim that is only an indication is left out, whatever its date.")
         return [printable(line) for line in lines]
+
+    def _standing(self) -> Iterator[str]:
+        conclusive = [str(ruling.file) for ruling in self.rulings if ruling.outcome.conclusive]
+        yield f"Conclusive: {', '.join(conclusive)}." if conclusive else "No claim is conclusive."
+        resting = [str(r.file) for r in self.rulings if r and r.outcome.rests_on_keeper]
+        if resting:
+            yield f"Resting on the keeper's word: {', '.join(resting)}."
+        else:
+            yield "No claim that holds rests on a keeper's word."
 
     def _precedence(self) -> str:
         rivals, first = self.rivals, self.first
@@ -198,6 +239,7 @@ class Finding:
         return {
             "verified": self.verified,
             "conclusive": self.conclusive,
+            "rests_on_keeper": self.rests_on_keeper,
             "p_value": leading.outcome.p_value,
             "recipients": leading.outcome.recipients,
             "first": str(self.first.file) if self.first else None,
@@ -205,6 +247,7 @@ class Finding:
             "suspect": self.suspect.name,
             "suspect_sha256": self.suspect.sha256,
             "base_sha256": self.base.sha256 if self.base else None,
+            "particulars": self.particulars.plain(),
             "claims": [
                 ruling.to_dict() | {"same_suspect": not self.is_other_file(ruling)}
                 for ruling in self.rulings
@@ -216,7 +259,7 @@ class Finding:
         for ruling in self.rulings:
             own = ruling.lines()
             if len(self.rulings) == 1:
-                del own[0]  # its headline is the summary
+                del own[: len(ruling.outcome.opening())]  # that is the summary
             own += map(printable, ruling.outcome.notes)
             if self.is_other_file(ruling):
                 own.append("The claim was made about another file than this.")

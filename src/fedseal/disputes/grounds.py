@@ -13,6 +13,11 @@ from fedseal.registry.registry import Registry
 Models = Mapping[str, Mapping[str, Tensor]]
 """The models that are attached to a claim, by their hashes."""
 SHA256 = "^[0-9a-f]{64}$"
+_KEEPER_MADE_THE_COPY = (
+    "The keeper is the claimant. It made every copy, so it could have leaked this one itself, or "
+    "put another name on it. Nothing here shows that the recipient ever had the copy, or passed "
+    "it on."
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,33 @@ class Outcome:
     also_registered: tuple[tuple[str, int], ...] = ()
     """What else of the claim the registry holds, and in which entry."""
     recipients: tuple[str, ...] = ()
+    rests_on_keeper: bool = False
+    """Whether only the keeper's word ties the copy to its recipient."""
+    reliance: tuple[str, ...] = ()
+    """Why it does or does not, where there is more to say than for an ordinary copy."""
+
+    def opening(self) -> list[str]:
+        """The answer, whether it is conclusive, and whether it rests on the keeper's word."""
+        return [self.headline, self._certainty(), self._on_keepers_word()]
+
+    def _certainty(self) -> str:
+        if self.conclusive:
+            about = " about which copy the suspect was made from" if self.recipients else ""
+            return (
+                f"This claim is conclusive{about}: neither luck nor a search for a secret that "
+                "fits could give such a match."
+            )
+        if self.verified:
+            return "This claim is not conclusive, because the claimant could have made it fit."
+        return "This claim is not upheld. That does not prove the opposite."
+
+    def _on_keepers_word(self) -> str:
+        if not self.rests_on_keeper:
+            return " ".join(["It does not rest on a keeper's word.", *self.reliance])
+        reasons = self.reliance or (_KEEPER_MADE_THE_COPY,)
+        if not self.verified and not self.reliance:
+            return "Had it been upheld, it would have rested on the keeper's word."
+        return " ".join(["It rests on the keeper's word.", *reasons])
 
 
 class Grounds(Record):
@@ -59,6 +91,10 @@ class Grounds(Record):
     @abstractmethod
     def assertion(self) -> str:
         """What is claimed, as a sentence."""
+
+    def accused(self) -> dict[str, str]:
+        """For each recipient that is accused, the hash of its copy's unmarked model."""
+        return {}
 
     @abstractmethod
     def reveals(self) -> list[str]:

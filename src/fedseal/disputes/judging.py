@@ -10,12 +10,14 @@ from cryptography import x509
 
 from fedseal.disputes.claims import Claim, load_claim
 from fedseal.disputes.finding import Finding, Ruling
+from fedseal.disputes.finding_page import require_free, write_finding
 from fedseal.disputes.grounds import Case, Models, Outcome
-from fedseal.disputes.reports import require_free, write_finding
+from fedseal.disputes.particulars import Accused, Particulars
 from fedseal.disputes.subject import Subject
 from fedseal.errors import CannotCheck, FedsealError, as_cannot_check, first_line
 from fedseal.fingerprints.queries.opening import QueryOptions
 from fedseal.formats.stored_model import hash_of_files
+from fedseal.registry.entries import printable
 from fedseal.registry.registration import position_of
 from fedseal.registry.registry import Registry
 from fedseal.registry.timestamps import Dates, load_certificates
@@ -38,6 +40,11 @@ def judge(
     queries: int | None = None,
     served_model: str | None = None,
     timeout: float = 30,
+    case_reference: str | None = None,
+    claimant_name: str | None = None,
+    accused: Accused = None,
+    found_at: str | None = None,
+    arbiter: str | None = None,
 ) -> Finding:
     """Repeats the check of each claim on your own copy of the suspect.
 
@@ -53,6 +60,11 @@ def judge(
         queries: The most inputs or prompts to send.
         served_model: Which of an OpenAI-compatible server's models to ask.
         timeout: The seconds to wait for each of an endpoint's answers.
+        case_reference: The case's reference. It and the next three are shown as your statements.
+        claimant_name: The claimant's legal name.
+        accused: The accused's legal name. For a leak, a dictionary of them by recipient.
+        found_at: Where and when the suspect was found.
+        arbiter: Your own name, which goes above the place to sign.
 
     Returns:
         A ruling on each claim, and which was dated first. It is true if a claim holds.
@@ -63,6 +75,7 @@ def judge(
     """
     claims, certificates = as_paths(claims), as_paths(certificates)
     digests = [digests] if isinstance(digests, str) else list(digests)
+    stated = Particulars.of(case_reference, claimant_name, accused, found_at, arbiter)
     if not claims:
         raise FedsealError("Give at least one claim.")
     if out is not None:
@@ -70,6 +83,7 @@ def judge(
     with as_cannot_check():
         trusted = load_certificates(certificates)
         loaded = {file: load_claim(file) for file in claims}
+        stated.require_fits({name for c, _ in loaded.values() for name in c.grounds.accused()})
         published = _published([claim.registry for claim, _ in loaded.values()], digests)
         options = QueryOptions(model, base, examples, queries, None, served_model, timeout)
         subject = Subject(suspect, options)
@@ -77,10 +91,10 @@ def judge(
             _rule(file, claim, _test(claim, models, subject, known), trusted, known)
             for (file, (claim, models)), known in zip(loaded.items(), published)
         )
-        finding = Finding(subject.suspect, subject.base, rulings)
+        finding = Finding(subject.suspect, subject.base, rulings, stated)
     unanswered = [ruling for ruling in rulings if ruling.outcome.verified is None]
     if unanswered and not finding.verified:
-        raise CannotCheck(unanswered[0].lines()[1])
+        raise CannotCheck(printable(unanswered[0].outcome.details[0]))
     if out is not None:
         given: dict[str, Sequence[object]] = {
             "suspect": [finding.suspect.name],
@@ -132,7 +146,12 @@ def _test(claim: Claim, models: Models, subject: Subject, published: int | None)
         cause = f"The claim cannot be tested ({first_line(error)})."
     if claim.model and not (subject.options.model or subject.model(claim.model)):
         cause += f" The claimant used the model “{claim.model}”."
-    return Outcome(verified=None, headline="COULD NOT CHECK this claim.", details=(cause,))
+    return Outcome(
+        verified=None,
+        headline="COULD NOT CHECK this claim.",
+        details=(cause,),
+        rests_on_keeper=bool(claim.grounds.accused()),
+    )
 
 
 def _rule(

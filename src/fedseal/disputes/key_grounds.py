@@ -15,6 +15,7 @@ from fedseal.verification.deciding import examine
 from fedseal.watermarks.evidence import Evidence
 
 MAX_WORK = 1 << 31
+_OWN_KEY = "It concerns the claimant's own mark, and no copy that was issued to somebody."
 _SIGNING_SECRET = (
     "the key's signing secret, because a version 1 registry commits only to the whole key, so "
     "its reader could sign in the owner's name"
@@ -104,6 +105,7 @@ class KeyGrounds(Grounds):
             headline=verdict.headline,
             details=(str(verdict.count), *verdict.remarks),
             notes=verdict.notes,
+            reliance=(_OWN_KEY,),
             position=standing.position if standing and verdict.committed else None,
         )
 

@@ -21,10 +21,6 @@ from fedseal.verification.deciding import cautions
 from fedseal.wording import stated_p_value
 
 MAX_RECIPIENTS = 100
-_FRAMING = (
-    "This does not show that the recipient passed its copy on. The claimant made every copy, so "
-    "it could have leaked this one itself, or put another name on it."
-)
 _COMPLETE_RECORD = (
     "If a recipient sent a trained copy back, later models hold a part of its fingerprint. The "
     "test allows for the models in the claim, and relies on the claimant to have attached them all."
@@ -126,6 +122,9 @@ class LeakGrounds(Grounds):
         names = ", ".join(f"“{copy.recipient}”" for copy in self.copies)
         return f"The suspect was made from what the claimant sent to {names}."
 
+    def accused(self) -> dict[str, str]:
+        return {copy.recipient: copy.model for copy in self.copies}
+
     def reveals(self) -> list[str]:
         return [
             "the unmarked model, which carries nobody's fingerprint"
@@ -188,17 +187,19 @@ class LeakGrounds(Grounds):
             headline = f"VERIFIED, as an indication only: {suspect} shows the fingerprint of "
             headline += f"{names}, but {why}."
         else:
-            headline = (
-                f"VERIFIED: {suspect} carries the fingerprint of {names}. That is conclusive."
-            )
+            headline = f"VERIFIED: {suspect} carries the fingerprint of {names}."
         needs = f"A verdict needs {THRESHOLD:g} or less, and a conclusive one {CONCLUSIVE:g}."
+        notes = cautions(case.subject.examination(None, None))
+        if len(self.attached()) > 1:
+            notes.insert(0, _COMPLETE_RECORD)
         return Outcome(
             verified=bool(shown),
             conclusive=bool(shown) and not why,
             p_value=p_value,
             headline=headline,
             details=(*(line for _, _, line in tested.values()), needs),
-            notes=(_FRAMING, _COMPLETE_RECORD, *cautions(case.subject.examination(None, None))),
+            notes=tuple(notes),
+            rests_on_keeper=True,
             position=position,
             also_registered=self._registered(case),
             recipients=tuple(sorted(shown)),
@@ -207,7 +208,7 @@ class LeakGrounds(Grounds):
     def _weigh(self, copy: IssuedCopy, z: float, tries: int, case: Case) -> tuple[float, bool, str]:
         """The p-value, whether the copy shows, and a sentence that says so."""
         p_value = corrected(chance_of(z), tries)
-        line = f"“{copy.recipient}”, round {copy.round}: score {z:.1f}, {stated_p_value(p_value)}."
+        line = f"The fingerprint of “{copy.recipient}”: score {z:,.1f}, {stated_p_value(p_value)}."
         holds = p_value <= THRESHOLD
         if holds and (public := case.subject.base):
             own = copy.recorded(case, {copy.recipient: copy.secret}, {copy.recipient: copy.round})
@@ -228,6 +229,6 @@ class LeakGrounds(Grounds):
         parts = {}
         for copy in self.copies:
             parts[f"The secret of “{copy.recipient}”"] = commitment(copy.recipient, copy.secret)
-            parts[f"The unmarked model {copy.model[:16]}"] = copy.marking.id
+            parts[f"The unmarked model {copy.model}"] = copy.marking.id
         wanted = {part: (case.claimant, bytes.fromhex(digest)) for part, digest in parts.items()}
         return tuple((part, held[name]) for part, name in wanted.items() if name in held)

@@ -59,6 +59,10 @@ def hash_of_files(files: Sequence[Path]) -> str:
                 digests.append(hashlib.file_digest(file, "sha256").hexdigest())
         except OSError as error:
             raise cannot_read(path, error) from None
+    return hash_of_hashes(digests)
+
+
+def hash_of_hashes(digests: Sequence[str]) -> str:
     if len(digests) == 1:
         return digests[0]
     return hashlib.sha256("".join(f"{digest}\n" for digest in digests).encode()).hexdigest()

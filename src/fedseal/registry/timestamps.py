@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 import rfc3161_client as rfc3161
+from asn1crypto import parser
 from cryptography import x509
 
 from fedseal.errors import FedsealError, first_line
@@ -14,8 +15,11 @@ from fedseal.registry.authority import post_to_authority
 from fedseal.registry.entries import Stamp
 from fedseal.registry.registry import Registry
 from fedseal.storage import read_bytes
+from fedseal.wording import stated_time
 
 MAX_CERTIFICATE_BYTES = 4 << 20
+# The first byte of the token, its content, the signed data and their certificates (RFC 5652).
+_TO_CERTIFICATES = (b"\x30", b"\xa0", b"\x30", b"\xa0")
 
 
 @dataclass(frozen=True)
@@ -27,15 +31,17 @@ class Timestamp:
         accuracy: By how much the authority says that its clock may be wrong.
         authority: The subject of the signer's certificate.
         digest: The registry's digest that was stamped.
+        signer: The name and the organisation in that certificate, in plain words.
     """
 
     time: datetime
     accuracy: timedelta
     authority: str
     digest: str
+    signer: str = ""
 
     def __str__(self) -> str:
-        return f"{self.time:%Y-%m-%d %H:%M:%S} UTC"
+        return stated_time(self.time)
 
     def is_before(self, other: "Timestamp") -> bool:
         """Compares two timestamps.
@@ -85,8 +91,14 @@ def read_stamp(
     if stamp.entries >= len(registry.digests):
         raise FedsealError("The timestamp is for an entry that the registry does not have.")
     digest = hashlib.sha256(registry.hashed_text(stamp.entries)).digest()
+    return read_response(stamp.response, digest, trusted, nonce)
+
+
+def read_response(
+    reply: bytes, digest: bytes, trusted: Sequence[x509.Certificate], nonce: int | None = None
+) -> Timestamp:
     try:
-        response = rfc3161.decode_timestamp_response(stamp.response)
+        response = rfc3161.decode_timestamp_response(_with_sorted_certificates(reply))
         if response.status != rfc3161.PKIStatus.GRANTED:
             said = " ".join(response.status_string)[:200]
             raise FedsealError(f"The authority refused, with status {response.status}: {said!r}.")
@@ -95,7 +107,10 @@ def read_stamp(
             raise FedsealError("The timestamp is for another registry or another request.")
         if trusted:
             rfc3161.VerifierBuilder(roots=list(trusted)).build().verify(response, digest)
-        return Timestamp(signed.gen_time, _accuracy(signed), _signer(response), digest.hex())
+        name = _signer(response)
+        return Timestamp(
+            signed.gen_time, _accuracy(signed), name.rfc4514_string(), digest.hex(), _in_words(name)
+        )
     except FedsealError:
         raise
     except rfc3161.VerificationError:
@@ -107,18 +122,43 @@ def read_stamp(
         raise FedsealError(f"That is no RFC 3161 timestamp ({first_line(error)}).") from None
 
 
+def _with_sorted_certificates(value: bytes, path: Sequence[bytes] = _TO_CERTIFICATES) -> bytes:
+    """Many authorities list their certificates in the chain's order, and DER wants them sorted.
+
+    No signature covers that order. Every other byte stays as it is.
+    """
+    _, _, _, header, contents, _ = parser.parse(value, strict=True)
+    members = []
+    while contents:
+        length = parser.peek(contents)
+        members.append(contents[:length])
+        contents = contents[length:]
+    if not path:
+        return header + b"".join(sorted(members))
+    inner = [place for place, member in enumerate(members) if member.startswith(path[0])]
+    if inner:
+        members[inner[-1]] = _with_sorted_certificates(members[inner[-1]], path[1:])
+    return header + b"".join(members)
+
+
 def _accuracy(signed: rfc3161.TimeStampTokenInfo) -> timedelta:
     if not (stated := signed.accuracy):
         return timedelta()
     return timedelta(0, stated.seconds or 0, stated.micros or 0, stated.millis or 0)
 
 
-def _signer(response: rfc3161.TimeStampResponse) -> str:
+def _signer(response: rfc3161.TimeStampResponse) -> x509.Name:
     (signer,) = response.signed_data.signer_infos
     for certificate in map(x509.load_der_x509_certificate, response.signed_data.certificates):
         if (certificate.issuer, certificate.serial_number) == (signer.issuer, signer.serial_number):
-            return certificate.subject.rfc4514_string()
+            return certificate.subject
     raise FedsealError("The timestamp does not hold its signer's certificate.")
+
+
+def _in_words(name: x509.Name) -> str:
+    kinds = x509.NameOID.COMMON_NAME, x509.NameOID.ORGANIZATION_NAME
+    parts = [part for kind in kinds for part in name.get_attributes_for_oid(kind)] or list(name)
+    return ", ".join(dict.fromkeys(str(part.value) for part in parts))
 
 
 class Dates:

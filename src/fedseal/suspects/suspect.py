@@ -1,5 +1,6 @@
 """What can be asked of a suspect, whatever its form."""
 
+import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from fedseal.formats.files.checkpoint import from_checkpoint
 from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.formats.matching import Copy, OtherArchitecture, Reference
 from fedseal.formats.merging import is_adapter
-from fedseal.formats.stored_model import StoredModel, hash_of_files
+from fedseal.formats.stored_model import StoredModel, hash_of_files, hash_of_hashes
 from fedseal.formats.weight_set import WeightSet
 from fedseal.models.build import BUILT_IN
 from fedseal.models.weights import load_weights
@@ -46,7 +47,18 @@ class Suspect:
     @cached_property
     def sha256(self) -> str | None:
         """It covers every file that was read."""
-        return hash_of_files(self.stored.files) if self.stored.files else None
+        return hash_of_hashes(self._hashes) if self.stored.files else None
+
+    @cached_property
+    def file_hashes(self) -> dict[str, str]:
+        """The SHA-256 of each file that was read, by its path in the folder that holds them all."""
+        files = [file.absolute() for file in self.stored.files]
+        home = os.path.commonpath([file.parent for file in files]) if files else ""
+        return {f.relative_to(home).as_posix(): own for f, own in zip(files, self._hashes)}
+
+    @cached_property
+    def _hashes(self) -> list[str]:
+        return [hash_of_files([file]) for file in self.stored.files]
 
     def require_weights(self) -> LazyWeights:
         """The weights of the one model that is meant, of which none is NaN."""

@@ -20,8 +20,8 @@ _ALIGNED = (
     "model fit, so only what the suspect shows without it can be conclusive."
 )
 _BASE = (
-    "The public model must be one that the claimant had no hand in. A merged adapter is read as "
-    "the difference from it, so whoever shapes it can make a related model fit."
+    "The public model must be one that the claimant had no hand in. The suspect may be read as "
+    "its difference from that model, so whoever shapes it can make a related model fit."
 )
 _MODEL = "The architecture must not come from the claimant, whose code could give the answers."
 
