@@ -1,9 +1,7 @@
 """Tracing a suspect whose weights can be read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-
-from torch import Tensor
 
 from fedseal.errors import CannotCheck
 from fedseal.fingerprints.decision import Score, count_tests, decide, with_conclusiveness
@@ -11,8 +9,15 @@ from fedseal.fingerprints.history import History, RecordedModel
 from fedseal.fingerprints.leading import RANKS, LeadingPart
 from fedseal.fingerprints.readings import Readings, readings_of
 from fedseal.fingerprints.result import Trace
-from fedseal.fingerprints.scoring import marked_values, scores_of, screened_share
+from fedseal.fingerprints.scoring import (
+    marked_values,
+    may_read_further,
+    scores_of,
+    screened_share,
+    values_read,
+)
 from fedseal.fingerprints.unrecorded_mean import is_untrained, perhaps_senders
+from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.statistics import CONCLUSIVE
 from fedseal.suspects.suspect import Suspect
 
@@ -21,22 +26,35 @@ _LEADING_BUDGET = 2e8
 
 
 def trace_weights(suspect: Suspect, history: History) -> Trace:
-    readings = readings_of(suspect, history.models)
+    readings = readings_of(suspect, history.models, history.sampling)
     found = _decided(suspect, readings, history)
     if not found.recipients and not found.undecided:
         suspect.require_no_doubt()
         if readings.gaps or not found.scores:
             raise CannotCheck(next(iter(readings.gaps), "The suspect has no fingerprinted layer."))
     found = with_conclusiveness(found, history, _single_model_scores(suspect, history, found))
-    notes, unchecked = list(found.notes), list(readings.gaps)
+    notes, unchecked = list(found.notes), [*readings.gaps, *readings.limits]
     if readings.undone:
         notes.insert(0, f"A disguise was undone first: {', '.join(readings.undone)}.")
-    if (screened := screened_share(history.issued)) < 1:
-        unchecked.append(
-            f"Recipients were screened on {screened:.1%} of the weights, and those who stood out "
-            "were tested on all. A very faint fingerprint could be missed."
-        )
+    unchecked += _sampled(history)
     return replace(found, notes=tuple(notes), unchecked=tuple(unchecked))
+
+
+def _sampled(history: History) -> list[str]:
+    """Says how much of the weights was tested, unless all was."""
+    read = sum(values_read(model, history.sampling) for model in history.issued)
+    tested = read / sum(map(marked_values, history.issued))
+    screened = tested * screened_share(history.issued, history.sampling)
+    if screened == 1:
+        return []
+    how = f"Recipients were screened on a secret {_percent(screened)} of the weights"
+    if screened < tested:
+        how += f", and those who stood out were tested on {_percent(tested)}"
+    return [f"{how}. A very faint fingerprint could be missed."]
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
 
 
 def _decided(suspect: Suspect, readings: Readings, history: History) -> Trace:
@@ -44,7 +62,7 @@ def _decided(suspect: Suspect, readings: Readings, history: History) -> Trace:
     scores = _scores(readings, history, history.issued, [None])
     tested = _latest_within_budget(history)
     ids = {model.marking.id for model in tested}
-    tries = count_tests(history, scores)
+    tries = count_tests(history, scores) * (2 if may_read_further(history) else 1)
     tries += len(RANKS) * count_tests(history, [s for s in scores if s.model_id in ids])
     found = decide(history, scores, "weights", tries, _senders(suspect, history, scores))
     if found.undecided or (found and min(leak.p_value for leak in found.leaks) <= CONCLUSIVE):
@@ -70,14 +88,14 @@ def _scores(
 
 
 def _latest_within_budget(history: History) -> list[RecordedModel]:
-    values = len(history.models) * marked_values(history.issued[-1])
+    values = len(history.models) * values_read(history.issued[-1], history.sampling)
     return history.issued[-max(2, int(_LEADING_BUDGET / max(values, 1))) :]
 
 
-def _origin(suspect: Suspect, history: History) -> Mapping[str, Tensor]:
+def _origin(suspect: Suspect, history: History) -> LazyWeights:
     """The public base if it was given, and otherwise the first model of the federation."""
-    base = _as_named_in(suspect.base, history.issued[-1]) if suspect.base else {}
-    return base or history.models[0].weights
+    base = _as_named_in(suspect.base, history.issued[-1]) if suspect.base else None
+    return base or history.models[0].lazy
 
 
 def _senders(suspect: Suspect, history: History, scores: Sequence[Score]) -> set[str]:
@@ -88,11 +106,11 @@ def _senders(suspect: Suspect, history: History, scores: Sequence[Score]) -> set
     return set() if not senders or is_untrained(_as_named_in(suspect, last), last) else senders
 
 
-def _as_named_in(suspect: Suspect, model: RecordedModel) -> Mapping[str, Tensor]:
+def _as_named_in(suspect: Suspect, model: RecordedModel) -> LazyWeights:
     try:
-        return suspect.copies(model.weights, partial=True)[0]
+        return suspect.copies(model.lazy, partial=True)[0]
     except CannotCheck:
-        return {}
+        return LazyWeights({})
 
 
 def _single_model_scores(suspect: Suspect, history: History, found: Trace) -> dict[str, float]:
@@ -103,5 +121,6 @@ def _single_model_scores(suspect: Suspect, history: History, found: Trace) -> di
         names = [leak.recipient for leak in found.leaks if leak.model_id == model.marking.id]
         if names:
             single = history.only(replace(model, secrets={n: model.secrets[n] for n in names}))
-            scores |= _decided(suspect, readings_of(suspect, single.models), single).scores
+            readings = readings_of(suspect, single.models, single.sampling)
+            scores |= _decided(suspect, readings, single).scores
     return scores

@@ -35,14 +35,14 @@ def carried_offsets(
 ) -> dict[str, Carried]:
     """Measured on the first values of the largest tensors."""
     correlation, gain, left = Correlation(marking, secrets), 1e-30, _VALUES
-    for name in sorted(marking.scales.keys() & weights.keys(), key=lambda n: -weights[n].numel()):
+    both = LazyWeights.unchecked(weights), LazyWeights.unchecked(unmarked)
+    sizes = {name: entry.size for name, entry in both[0].entries.items() if name in marking.scales}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
         if left <= 0:
             break
-        if (original := unmarked[name]).shape != weights[name].shape:
+        if both[0].shapes[name] != both[1].shapes[name]:
             continue
-        found, original = (
-            t.detach().flatten()[:left].cpu().float() for t in (weights[name], original)
-        )
+        found, original = (model.first_values(name, left).float() for model in both)
         amplitudes = marking.amplitudes(name, original).expand_as(original)
         # Limiting the amplitudes keeps a few huge weights from deciding the result.
         limit = 3 * float(amplitudes.abs().mean()) + 1e-15

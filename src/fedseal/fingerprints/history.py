@@ -8,6 +8,7 @@ from fedseal.errors import CannotCheck, FedsealError
 from fedseal.expansion import derive_secret
 from fedseal.fingerprints.folder import KeeperFolder
 from fedseal.fingerprints.residuals import Unmarked
+from fedseal.fingerprints.sampling import OF_A_TRACE, Extent, Sampling
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +39,16 @@ class History:
     """What the keeper gave up on purpose."""
     screening_seed: bytes = field(default=b"", repr=False)
     folder: Path | None = None
+    sampling: Sampling | None = None
+    """Which parts of a large model are read. Without it, all of every model is."""
 
     @property
     def issued(self) -> list[RecordedModel]:
         return [model for model in self.models if model.secrets]
+
+    def within(self, extent: Extent) -> "History":
+        """The same test on a secret part of a model's weights, of this extent."""
+        return replace(self, sampling=Sampling(extent, self.screening_seed))
 
     def only(self, model: RecordedModel) -> "History":
         return replace(self, models=(model,), may_lack_last_mean=False)
@@ -79,7 +86,7 @@ def history_of(keeper: KeeperFolder, no_uploads: bool = False) -> History:
         dropped=_dropped(keeper),
         screening_seed=derive_secret(keeper.secret, "screening"),
         folder=keeper.path,
-    )
+    ).within(OF_A_TRACE)
 
 
 def _unrecorded_files(keeper: KeeperFolder) -> list[str]:

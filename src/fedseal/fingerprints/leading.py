@@ -5,12 +5,12 @@ who has the public base can cancel the score there. Along those directions it ca
 offset from what training added, and the offset stays.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fedseal.formats.lazy_weights import LazyWeights, ReadRange
 from fedseal.randomness import seeded
 
 RANKS = (2, 8)
@@ -22,13 +22,11 @@ class LeadingPart:
     """What touches the leading singular vectors of a model less its origin, on either side."""
 
     rank: int
-    origin: Mapping[str, Tensor]
+    origin: LazyWeights
     """The model that training began from, as far as it is known."""
 
-    def origin_of(self, name: str, suspect: Tensor) -> Tensor:
-        if name in self.origin and (known := self.origin[name]).shape == suspect.shape:
-            return known
-        return suspect
+    def origin_of(self, name: str, shape: tuple[int, ...]) -> ReadRange | None:
+        return self.origin.ranges(name) if self.origin.shapes.get(name) == shape else None
 
     def fits(self, shape: torch.Size) -> bool:
         return min(shape) > 2 * self.rank

@@ -11,7 +11,10 @@ from torch import Tensor
 
 from fedseal.errors import CannotCheck
 from fedseal.fingerprints.factors import factors_of
+from fedseal.fingerprints.partial_alignment import aligned_in_part, can_be_aligned_whole, cut_to
+from fedseal.fingerprints.resemblance import resemblance_of
 from fedseal.fingerprints.residuals import Residual, Sample, Unmarked, residuals_of
+from fedseal.fingerprints.sampling import Sampling
 from fedseal.formats.lazy_weights import Entries, LazyWeights
 from fedseal.formats.lora import adapted_names
 from fedseal.formats.matching import OtherArchitecture, shapes_of
@@ -35,19 +38,26 @@ class Readings:
     """The disguises that were undone."""
     gaps: list[str] = field(default_factory=list)
     """Why a fingerprint could be missed. If none is found, the first of these is the answer."""
+    limits: list[str] = field(default_factory=list)
+    """What the model's size left unchecked, in a suspect that was mostly recognised."""
 
 
-def readings_of(suspect: Suspect, models: Sequence[Unmarked]) -> Readings:
+def readings_of(
+    suspect: Suspect, models: Sequence[Unmarked], sampling: Sampling | None = None
+) -> Readings:
     """Every set of weights in the suspect, against every part of the models that it may be."""
     families = _families(models)
     readers = [
-        _Reader(suspect, one, family) for one in suspect.weight_sets() for family in families
+        _Reader(suspect, one, family, sampling)
+        for one in suspect.weight_sets()
+        for family in families
     ]
     found = Readings()
     for reader in readers:
         found.each += reader.found.each
         found.undone += [words for words in reader.found.undone if words not in found.undone]
         found.gaps += reader.found.gaps
+        found.limits += [words for words in reader.found.limits if words not in found.limits]
     # Beside a model of the family, another architecture is no gap: a pipeline has several.
     if not any(reader.is_of_the_family for reader in readers):
         nearest = max(readers, key=lambda reader: len(reader.found.each))
@@ -62,7 +72,7 @@ def _families(models: Sequence[Unmarked]) -> list[list[Unmarked]]:
     """Models that have a matrix in common. One folder may serve several architectures."""
     families: list[tuple[set[object], list[Unmarked]]] = []
     for model in models:
-        layers: set[object] = {(name, model.weights[name].shape) for name in model.marking.scales}
+        layers: set[object] = {(name, model.lazy.shapes[name]) for name in model.marking.scales}
         if not any(layers & known for known, _ in families):
             families.append((layers, []))
         known, members = next(family for family in families if layers & family[0])
@@ -74,14 +84,22 @@ def _families(models: Sequence[Unmarked]) -> list[list[Unmarked]]:
 class _Reader:
     """The readings of one set of weights against one family of models."""
 
-    def __init__(self, suspect: Suspect, weights: WeightSet, models: list[Unmarked]) -> None:
+    def __init__(
+        self,
+        suspect: Suspect,
+        weights: WeightSet,
+        models: list[Unmarked],
+        sampling: Sampling | None,
+    ) -> None:
         self.found, self.mismatches, self.is_of_the_family = Readings(), list[str](), False
         self._set, self._base, self._models = weights, suspect.base, models
         self._marked = {name for model in models for name in model.marking.scales}
+        is_large = sampling and sampling.applies_to(max(model.lazy.size for model in models))
+        self._sampling = sampling if is_large else None
         self._seen: list[Entries] = []
-        forms: dict[object, list[Mapping[str, Tensor]]] = defaultdict(list)
+        forms: dict[object, list[LazyWeights]] = defaultdict(list)
         for model in models:
-            forms[frozenset(shapes_of(model.weights).items())].append(model.weights)
+            forms[frozenset(model.lazy.shapes.items())].append(model.lazy)
         pairs = dict.fromkeys(pair for rounds in forms.values() for pair in lora_pairs(rounds[-1]))
         self._pairs = [pair for pair in pairs if {pair.a, pair.b} & self._marked]
         try:
@@ -108,13 +126,17 @@ class _Reader:
         own = {name: entry for name, entry in entries.items() if name in self._marked}
         if own and not any(own.items() <= earlier.items() for earlier in self._seen):
             self._seen.append(own)
-            self.found.each.append(partial(residuals_of, LazyWeights(entries), self._models))
+            self._add_reading(LazyWeights(entries))
+
+    def _add_reading(self, weights: Mapping[str, Tensor]) -> None:
+        reading = partial(residuals_of, weights, self._models, sampling=self._sampling)
+        self.found.each.append(reading)
 
     def _note(self, error: CannotCheck) -> None:
         is_mismatch = isinstance(error, OtherArchitecture)
         (self.mismatches if is_mismatch else self.found.gaps).append(str(error))
 
-    def _read_whole(self, rounds: list[Mapping[str, Tensor]]) -> None:
+    def _read_whole(self, rounds: list[LazyWeights]) -> None:
         reference, models = rounds[-1], [self._set.weights]
         with suppress(CannotCheck):  # asking for its copies gives the cause
             models = self._set.merged()
@@ -125,7 +147,7 @@ class _Reader:
         prefixes = dict.fromkeys(prefix for each in parts for prefix in each.prefixes)
         for prefix in prefixes:
             try:
-                copies = self._set.copies(_under(prefix, reference), partial=True)
+                copies = self._set.copies(reference.under(prefix), partial=True)
             except CannotCheck as error:
                 self._note(error)
                 continue
@@ -148,7 +170,7 @@ class _Reader:
             self._read_what_names_leave(model, rounds, named)
 
     def _read_what_names_leave(
-        self, model: LazyWeights, rounds: list[Mapping[str, Tensor]], named: list[Entries]
+        self, model: LazyWeights, rounds: list[LazyWeights], named: list[Entries]
     ) -> None:
         """A model may be renamed, and an EMA is often kept as a list or under names of its own."""
         shapes = shapes_of(rounds[-1])
@@ -168,35 +190,74 @@ class _Reader:
     def _align(
         self,
         entries: Entries,
-        rounds: list[Mapping[str, Tensor]],
+        rounds: list[LazyWeights],
         names: list[str],
         may_be_renamed: bool = False,
     ) -> None:
-        references = [{name: weights[name] for name in names} for weights in rounds]
-        alignment = aligned_to_nearest(LazyWeights(entries), references)
+        suspect, references = LazyWeights(entries), [weights.only(names) for weights in rounds]
+        if self._sampling and self._is_read_in_part(suspect, references, may_be_renamed):
+            return
+        alignment = aligned_to_nearest(suspect, references)
         if alignment.is_changed and self._marked & alignment.weights.keys():
             self._add(LazyWeights.of(alignment.weights).entries)
             self._note_disguises(alignment, may_be_renamed)
             self.is_of_the_family = True
+
+    def _is_read_in_part(
+        self, suspect: LazyWeights, references: list[LazyWeights], may_be_renamed: bool
+    ) -> bool:
+        """Deals with a large model's disguise, unless it has one and can be aligned whole."""
+        assert self._sampling
+        marked = {n: shape for n, shape in references[-1].shapes.items() if n in self._marked}
+        probes = self._sampling.probes(marked)
+        seen = resemblance_of(suspect, references, probes)
+        if seen.is_plain or can_be_aligned_whole(references[-1], self._sampling):
+            return seen.is_plain
+        if seen.moved:
+            self._add(seen.in_place | seen.moved)
+            self.found.undone += [] if may_be_renamed else [RENAMED]
+            self.is_of_the_family = True
+        if seen.unrecognised:
+            part = aligned_in_part(suspect, references, self._sampling.aligned_shapes(marked))
+            if part.alignment.is_changed:
+                models = [
+                    Unmarked(cut_to(m.lazy, part.shapes), m.marking)
+                    for m in self._alike(references)
+                ]
+                self.found.each.append(partial(residuals_of, part.alignment.weights, models))
+                self._note_disguises(part.alignment, may_be_renamed)
+                self.is_of_the_family = True
+            is_hidden = 2 * len(seen.unrecognised) > len(probes) and not part.found_most
+            (self.found.gaps if is_hidden else self.found.limits).append(
+                f"{len(seen.unrecognised)} of {len(probes)} tensors that were looked at in "
+                f"{self._set.name} are unlike the unmarked model's. At this size, a disguise was "
+                f"sought on only {len(part.shapes)} matrices. It may be another model, or have a "
+                "disguise that was missed: trace it by queries."
+            )
+        return True
+
+    def _alike(self, references: list[LazyWeights]) -> list[Unmarked]:
+        wanted = references[-1].shapes.items()
+        return [model for model in self._models if wanted <= model.lazy.shapes.items()]
 
     def _note_disguises(self, alignment: Alignment, may_be_renamed: bool = False) -> None:
         self.found.undone += [
             words for words in alignment.undone if not (may_be_renamed and words == RENAMED)
         ]
 
-    def _read_adapter(self, reference: Mapping[str, Tensor]) -> None:
+    def _read_adapter(self, reference: LazyWeights) -> None:
         parts = parts_in(
             adapted_names(self._set.weights), adapted_names(reference, only_pairs=True)
         )
         for prefix in parts.prefixes:
-            own = _under(prefix, reference)
+            own = reference.under(prefix)
             with suppress(CannotCheck):  # its updates are read below, under any names and ranks
                 for copy in self._set.copies(own, partial=True):
                     self._add(_prefixed(prefix, copy.entries))
             for update in self._updates(own):
                 named = LazyWeights(_prefixed(prefix, update.entries))
                 factors = factors_of(named, self._pairs, self._models)
-                self.found.each.append(partial(residuals_of, factors, self._models))
+                self._add_reading(factors)
                 self.is_of_the_family = True
 
     def _updates(self, reference: Mapping[str, Tensor]) -> list[LazyWeights]:
@@ -220,10 +281,6 @@ class _Reader:
 
 def _matrices(shapes: Shapes) -> Shapes:
     return {name: shape for name, shape in shapes.items() if len(shape) > 1}
-
-
-def _under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
 
 
 def _prefixed(prefix: str, entries: Entries) -> Entries:

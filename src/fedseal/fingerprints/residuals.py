@@ -7,16 +7,16 @@ from its copies and carry an image of every recipient's offset.
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fedseal.fingerprints.leading import LeadingPart
 from fedseal.fingerprints.marking import Marking
-from fedseal.formats.lazy_weights import require_finite
+from fedseal.fingerprints.sampling import BLOCK_VALUES, LEADING_BLOCK_VALUES, Sampling, width_of
+from fedseal.formats.lazy_weights import LazyWeights, require_finite
 
-_BLOCK_VALUES = 1 << 18
-_BLOCK_VALUES_OF_LEADING_PART = 1 << 22
 _STACK_VALUES = 1 << 25
 _RIDGE = 1e-11
 
@@ -27,6 +27,11 @@ class Unmarked:
 
     weights: Mapping[str, Tensor]
     marking: Marking
+
+    @cached_property
+    def lazy(self) -> LazyWeights:
+        """The weights, for reading their shapes and their pieces."""
+        return LazyWeights.unchecked(self.weights)
 
 
 @dataclass(frozen=True)
@@ -64,28 +69,51 @@ class Sample:
     model_ids: Collection[str]
     reads_next_block: Callable[[], bool] = lambda: True
     leading: LeadingPart | None = None
+    further: int = 0
+    """If set, so many values of a large model are read, in place of the usual number."""
 
 
 def residuals_of(
-    suspect: Mapping[str, Tensor], models: Sequence[Unmarked], sample: Sample
+    suspect: Mapping[str, Tensor],
+    models: Sequence[Unmarked],
+    sample: Sample,
+    sampling: Sampling | None = None,
 ) -> Iterator[Residual]:
-    """The suspect's tensors have the models' names."""
-    marked = {name for m in models if m.marking.id in sample.model_ids for name in m.marking.scales}
-    for name in sorted(marked & suspect.keys()):
-        found = suspect[name]
-        require_finite(name, found)
-        alike = [m for m in models if name in m.weights and m.weights[name].shape == found.shape]
-        if not alike:
-            continue
-        origin = sample.leading.origin_of(name, found) if sample.leading else found
-        tensors = [_as_matrix(t) for t in (origin, found, *(m.weights[name] for m in alike))]
-        height, width = tensors[0].shape
-        most = _BLOCK_VALUES_OF_LEADING_PART if sample.leading else _BLOCK_VALUES
-        rows = max(1, min(most, _STACK_VALUES // len(alike)) // width)
-        for first in range(0, height, rows):
+    """The suspect's tensors have the models' names. Without a sampling, all of each is read."""
+    found = LazyWeights.of(suspect)
+    shapes = {
+        name: shape
+        for model in models
+        if model.marking.id in sample.model_ids
+        for name in model.marking.scales
+        if (shape := found.shapes.get(name)) is not None and model.lazy.shapes.get(name) == shape
+    }
+    if sampling is None:
+        drawn = {name: [range(found.entries[name].size)] for name in shapes}
+    elif sample.leading:
+        drawn = sampling.leading_blocks(shapes)
+    else:
+        drawn = sampling.blocks(shapes, sample.further)
+    for name in sorted(drawn):
+        alike = [model for model in models if model.lazy.shapes.get(name) == shapes[name]]
+        readers = [found.ranges(name), *(model.lazy.ranges(name) for model in alike)]
+        origin = sample.leading.origin_of(name, shapes[name]) if sample.leading else None
+        most = LEADING_BLOCK_VALUES if sample.leading else BLOCK_VALUES
+        width = width_of(shapes[name])
+        for span in _split(drawn[name], width, min(most, _STACK_VALUES // len(alike))):
             if sample.reads_next_block():
-                origin, *block = (tensor[first : first + rows] for tensor in tensors)
-                yield from _block_residuals(name, first * width, block, alike, sample, origin)
+                block = [read(span.start, span.stop).view(-1, width) for read in readers]
+                require_finite(name, block[0])
+                start = origin(span.start, span.stop).view(-1, width) if origin else block[0]
+                yield from _block_residuals(name, span.start, block, alike, sample, start)
+
+
+def _split(spans: list[range], width: int, most: int) -> Iterator[range]:
+    """Into whole rows, with at most so many values unless one row has more."""
+    step = max(most // width, 1) * width
+    for span in spans:
+        for start in range(0, len(span), step):
+            yield span[start : start + step]
 
 
 def _block_residuals(
@@ -145,7 +173,3 @@ class _Fit:
         return lambda: LaterModels(
             ids, self._root[after, after] @ self._inverse[after] / unit, self._models
         )
-
-
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.reshape(next((size for size in tensor.shape if size > 1), 1), -1)

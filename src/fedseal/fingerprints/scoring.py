@@ -4,6 +4,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,26 +17,49 @@ from fedseal.fingerprints.leading import LeadingPart
 from fedseal.fingerprints.offsets import noise
 from fedseal.fingerprints.precision import precision_of
 from fedseal.fingerprints.residuals import Residual, Sample
+from fedseal.fingerprints.sampling import Sampling
+from fedseal.progress import advance, stage
 
 Reading = Callable[[Sample], Iterator[Residual]]
 Secrets = Mapping[str, Mapping[str, bytes]]
 """For the id of each marking, the secret of each recipient of it."""
+Scores = dict[tuple[str, str], Score]
+"""By the id of the marking, and the recipient."""
 SCREENING_BUDGET = 2e9
 """The values of noise that are expanded before only the promising recipients are followed up."""
 _PROMISING = 2.5
-_SHORTEST_RUN = 1 / 8
+_IN_DOUBT = (3.5, 15.0)
+"""The scores on a sample of a large model that more of its weights could settle."""
+_SHORTEST_RUN = 1 / 32
 _UNTOUCHED = 0.95
 _VALUES_OF_ERROR = 1 << 13
 
 
-def screened_share(models: Sequence[RecordedModel]) -> float:
-    """The share of the weights on which every recipient can be tested within the budget."""
-    values = sum(len(model.secrets) * marked_values(model) for model in models)
+def screened_share(
+    models: Sequence[RecordedModel], sampling: Sampling | None, is_leading: bool = False
+) -> float:
+    """The share of the weights read on which every recipient can be tested within the budget."""
+    values = sum(len(m.secrets) * values_read(m, sampling, is_leading) for m in models)
     return min(1.0, SCREENING_BUDGET / max(values, 1))
 
 
 def marked_values(model: RecordedModel) -> int:
-    return sum(model.weights[name].numel() for name in model.marking.scales)
+    return model.lazy.only(model.marking.scales).size
+
+
+def values_read(model: RecordedModel, sampling: Sampling | None, is_leading: bool = False) -> int:
+    if sampling is None or not sampling.applies_to(model.lazy.size):
+        return marked_values(model)
+    extent = sampling.extent
+    return min(marked_values(model), extent.leading if is_leading else extent.values)
+
+
+def may_read_further(history: History) -> bool:
+    """Whether a recipient can be scored on two samples, which are two chances to be named."""
+    sampling = history.sampling
+    if sampling is None or not sampling.extent.further:
+        return False
+    return any(values_read(model, sampling) < marked_values(model) for model in history.issued)
 
 
 def scores_of(
@@ -49,8 +73,11 @@ def scores_of(
     A secret seed picks the weights that are screened, so that no thief can clean just them.
     """
     secrets = {model.marking.id: model.secrets for model in tested}
-    screened, draw = screened_share(tested), random.Random(history.screening_seed)
-    scores = _scored(reading, secrets, leading, screened, draw, with_images=False)
+    screened = screened_share(tested, history.sampling, leading is not None)
+    draw = random.Random(history.screening_seed)
+    sizes = {m.marking.id: values_read(m, history.sampling, leading is not None) for m in tested}
+    with stage("Screening (million products)", _products(secrets, sizes, screened)):
+        scores = _scored(reading, Sample((), leading=leading), secrets, screened, draw)
     standing_out = worth_checking(history, list(scores.values()))
     again: dict[str, dict[str, bytes]] = defaultdict(dict)
     for (model, name), score in scores.items():
@@ -58,27 +85,50 @@ def scores_of(
         if has_image or (screened < 1 and abs(score.z) > _PROMISING):
             again[model][name] = secrets[model][name]
     if again:
-        scores |= _scored(reading, again, leading, 1.0, draw, with_images=True)
+        with stage("Testing (million products)", _products(again, sizes)):
+            scores |= _scored(reading, Sample((), leading=leading), again, None, draw)
+    if history.sampling and not leading and may_read_further(history):
+        scores |= _scored_further(reading, history.sampling, secrets, scores, draw)
     return list(scores.values())
 
 
+def _products(secrets: Secrets, sizes: Mapping[str, int], share: float = 1.0) -> int:
+    return int(share * sum(len(own) * sizes[model] for model, own in secrets.items()))
+
+
+def _scored_further(
+    reading: Reading, sampling: Sampling, secrets: Secrets, scores: Scores, draw: random.Random
+) -> Scores:
+    """Unless somebody is beyond doubt, those in doubt are scored on many more of the weights."""
+    low, high = _IN_DOUBT
+    in_doubt = [key for key, score in scores.items() if abs(score.z) > low]
+    if not in_doubt or any(score.unexplained > high for score in scores.values()):
+        return {}
+    own: dict[str, dict[str, bytes]] = defaultdict(dict)
+    for model, name in in_doubt:
+        own[model][name] = secrets[model][name]
+    # It is sized by the models, and never by how many are in doubt, which depends on the noise.
+    values = max(sampling.extent.further // len(secrets), sampling.extent.values)
+    with stage("Testing further (million products)", values * len(in_doubt)):
+        return _scored(reading, Sample((), further=values), own, None, draw)
+
+
 def _scored(
-    reading: Reading,
-    secrets: Secrets,
-    leading: LeadingPart | None,
-    share: float,
-    draw: random.Random,
-    with_images: bool,
-) -> dict[tuple[str, str], Score]:
+    reading: Reading, sample: Sample, secrets: Secrets, screened: float | None, draw: random.Random
+) -> Scores:
+    """On the share `screened` of the weights, or else on all of them and against the images."""
+    share, with_images = screened or 1.0, screened is None
     blocks = min(1.0, share / _SHORTEST_RUN)
+    sample = replace(sample, model_ids=secrets, reads_next_block=lambda: draw.random() < blocks)
     sums: dict[str, _Sums] = {}
-    for residual in reading(Sample(secrets, lambda: draw.random() < blocks, leading)):
+    for residual in reading(sample):
         model, size = residual.marking.id, residual.values[0].numel()
         length = math.ceil(size * share / blocks)
         first = draw.randrange(size - length + 1)
         if model not in sums:
             sums[model] = _Sums(residual, secrets[model])
         sums[model].add(residual, slice(first, first + length), with_images)
+        advance(length * len(secrets[model]))
     return {(s.model_id, s.recipient): s for total in sums.values() for s in total.scores()}
 
 

@@ -13,6 +13,7 @@ from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.history import History, history_of
 from fedseal.fingerprints.queries import QueryOptions, trace_queries
 from fedseal.fingerprints.result import Trace
+from fedseal.progress import reporting
 from fedseal.registry.registry import Registry, load_registry
 from fedseal.storage import File
 from fedseal.suspects.opening import Source, open_suspect
@@ -54,7 +55,7 @@ def trace(
         served_model: Which of an OpenAI-compatible server's models to ask.
         no_uploads: Says that the last copies were never sent back. Without it, a trained mean of
             most of them names nobody, because it may be the server's own.
-        progress: Called with a stage, the queries done and their total.
+        progress: Called with a stage, how much of it is done, and its total.
 
     Returns:
         Who is named, and how surely. It is true if somebody is named.
@@ -63,7 +64,7 @@ def trace(
         CannotCheck: The suspect is damaged, does not answer or is another architecture, or the
             keeper's folder has lost what the test needs.
     """
-    with as_cannot_check():
+    with as_cannot_check(), reporting(progress):
         registered = None if registry is None else load_registry(registry)
         found_folder = find_keeper(keys)
         if found_folder is None:

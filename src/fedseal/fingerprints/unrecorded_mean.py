@@ -4,7 +4,7 @@ Both are trained means of several recipients' last copies, and no test of the we
 them. So nobody is named where the record makes the server's mean likely.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import median_low
 
 import torch
@@ -15,6 +15,7 @@ from fedseal.fingerprints.correlation import combined
 from fedseal.fingerprints.decision import Score
 from fedseal.fingerprints.history import History, RecordedModel
 from fedseal.fingerprints.offsets import noise
+from fedseal.formats.lazy_weights import LazyWeights
 
 _SHOWS = 3.0
 _SHOW_TOGETHER = 4.0
@@ -51,20 +52,22 @@ def _server_averages_unrestored(history: History) -> bool:
     return max([*z_scores, combined(z_scores)]) > _SHOW_TOGETHER
 
 
-def is_untrained(suspect: Mapping[str, Tensor], model: RecordedModel) -> bool:
+def is_untrained(suspect: LazyWeights, model: RecordedModel) -> bool:
     """Whether nobody trained the copies that went into a suspect, so that they were no uploads."""
     marked = [name for name in model.marking.scales if name in suspect]
     biases = [name.removesuffix("weight") + "bias" for name in marked if name.endswith("weight")]
     biases = [name for name in biases if name in suspect and name in model.weights]
     if biases:
-        return all(_is_rounding(suspect[n], _flat(model.weights[n]), None) for n in biases)
-    marked = [name for name in marked if suspect[name].numel() > 2 * len(model.secrets)]
+        return all(
+            _is_rounding(_first(suspect, n), _first(model.lazy, n).double(), None) for n in biases
+        )
+    marked = [name for name in marked if suspect.entries[name].size > 2 * len(model.secrets)]
     marked = marked[:: max(len(marked) // _TENSORS_COMPARED, 1)]
-    return bool(marked) and all(_is_mix_of_copies(suspect[name], name, model) for name in marked)
+    return bool(marked) and all(_is_mix_of_copies(_first(suspect, n), n, model) for n in marked)
 
 
 def _is_mix_of_copies(found: Tensor, name: str, model: RecordedModel) -> bool:
-    unmarked = _flat(model.weights[name])
+    unmarked = _first(model.lazy, name).double()
     amplitudes = model.marking.amplitudes(name, unmarked)
     offsets = [
         amplitudes * noise(secret, model.marking.id, name, len(unmarked))
@@ -75,11 +78,11 @@ def _is_mix_of_copies(found: Tensor, name: str, model: RecordedModel) -> bool:
 
 def _is_rounding(found: Tensor, unmarked: Tensor, offsets: Tensor | None) -> bool:
     """Whether rounding explains how a tensor differs from the unmarked one and any offsets."""
-    left = _flat(found) - unmarked
+    left = found.double() - unmarked
     if offsets is not None:
         left -= offsets @ torch.linalg.lstsq(offsets, left[:, None]).solution[:, 0]
-    return bool(left.norm() <= (torch.finfo(found.dtype).eps / 2 + 1e-6) * _flat(found).norm())
+    return bool(left.norm() <= (torch.finfo(found.dtype).eps / 2 + 1e-6) * found.double().norm())
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.detach().flatten()[:_VALUES_COMPARED].cpu().double()
+def _first(weights: LazyWeights, name: str) -> Tensor:
+    return weights.first_values(name, _VALUES_COMPARED)

@@ -1,7 +1,7 @@
 """Tensors that are read in pieces, so that no model and no tensor has to fit in memory."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +15,7 @@ from fedseal.models.layout import Shapes
 # Other tensors may be infinite by design, as an attention mask is.
 _MUST_BE_FINITE = ("weight", "bias", "running_mean", "running_var")
 PIECE_VALUES = 1 << 20
+_COMPARED_AT_ONCE = 1 << 16
 _MOST_VALUES_CHECKED = 1 << 25
 
 ReadRange = Callable[[int, int], Tensor]
@@ -109,7 +110,7 @@ def is_dense(tensor: Tensor) -> bool:
 def have_same_values(first: LazyTensor, second: LazyTensor) -> bool:
     if first.digest and second.digest:
         return first.digest == second.digest
-    pairs = zip(first.pieces(), second.pieces())
+    pairs = zip(first.pieces(_COMPARED_AT_ONCE), second.pieces(_COMPARED_AT_ONCE))
     return first.shape == second.shape and all(torch.equal(*pair) for pair in pairs)
 
 
@@ -134,9 +135,17 @@ class LazyWeights(Mapping[str, Tensor]):
             return LazyWeights(weights.entries)
         return LazyWeights({name: in_memory(tensor) for name, tensor in weights.items()})
 
+    @staticmethod
+    def unchecked(weights: Mapping[str, Tensor]) -> "LazyWeights":
+        """For weights of one's own, which may hold any values."""
+        return LazyWeights(LazyWeights.of(weights).entries, must_be_finite=False)
+
     @cached_property
     def shapes(self) -> Shapes:
         return {name: entry.shape for name, entry in self.entries.items()}
+
+    def only(self, names: Iterable[str]) -> "LazyWeights":
+        return LazyWeights({name: self.entries[name] for name in names}, self._must_be_finite)
 
     def under(self, prefix: str) -> "LazyWeights":
         """Returns the tensors whose names begin with the prefix, without it."""
@@ -158,6 +167,9 @@ class LazyWeights(Mapping[str, Tensor]):
                 return self._checked(name, read_range(start, stop))
 
         return read
+
+    def first_values(self, name: str, count: int) -> Tensor:
+        return self.ranges(name)(0, min(count, self.entries[name].size))
 
     def require_undamaged(self) -> None:
         """Reads a small model through. A large one is checked only where it is read later."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedseal.errors import CannotCheck
 from fedseal.formats.decoding import effective_name, with_parts
-from fedseal.formats.lazy_weights import Entries, LazyWeights
+from fedseal.formats.lazy_weights import Entries, LazyWeights, have_same_values
 from fedseal.formats.names import flat_name, modern_name, plain_name, suffixes
 from fedseal.models.layout import Shapes
 from fedseal.models.lora import adapter_of, adapters_in, is_kohya
@@ -167,6 +167,8 @@ def _with_ties(model: Entries, reference: Reference, wanted: Shapes) -> Entries:
 
 
 def _same(reference: Reference, name: str, other: str) -> bool:
+    if isinstance(reference, LazyWeights):
+        return have_same_values(reference.entries[name], reference.entries[other])
     first, second = reference[name], reference[other]
     return isinstance(first, Tensor) and isinstance(second, Tensor) and torch.equal(first, second)
 

@@ -31,8 +31,7 @@ class WeightSet:
     def checked(self) -> LazyWeights:
         """The weights, of which none is NaN."""
         if not self._checked:
-            for name in self.weights:
-                self.weights[name]
+            self.weights.require_undamaged()
             self._checked = True
         return self.weights
 

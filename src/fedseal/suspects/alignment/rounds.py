@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.suspects.alignment import Alignment, undisguised
 
 _RELATED = 0.5
@@ -37,16 +38,17 @@ def _spread_over(references: Sequence[Mapping[str, Tensor]]) -> list[int]:
 def _nearest(
     suspect: Mapping[str, Tensor], references: Sequence[Mapping[str, Tensor]]
 ) -> int | None:
-    likeness = [0.0] * len(references)
-    names = sorted(n for n, t in references[-1].items() if t.ndim > 1 and n in suspect)
+    likeness, weights = [0.0] * len(references), LazyWeights.of(suspect)
+    models = [LazyWeights.unchecked(reference) for reference in references]
+    names = sorted(n for n, shape in models[-1].shapes.items() if shape[1:] and n in suspect)
     names = names[:_TENSORS_COMPARED]
     for name in names:
-        found = suspect[name]
-        for place, reference in enumerate(references):
-            if reference[name].shape == found.shape:
+        found = weights.first_values(name, _VALUES_COMPARED)
+        for place, model in enumerate(models):
+            if model.shapes[name] == weights.shapes[name]:
                 first, second = (
-                    tensor.reshape(-1)[:_VALUES_COMPARED].double().nan_to_num(0, 0, 0)
-                    for tensor in (found, reference[name])
+                    tensor.double().nan_to_num(0, 0, 0)
+                    for tensor in (found, model.first_values(name, _VALUES_COMPARED))
                 )
                 likeness[place] += float(F.cosine_similarity(first, second, 0)) / len(names)
     return likeness.index(max(likeness)) if max(likeness) > _RELATED else None
