@@ -17,6 +17,7 @@ from rich.table import Table
 from typer.core import TyperGroup
 
 from fedseal.errors import CannotCheck, FedsealError, first_line, refuse_key_text
+from fedseal.progress import reporting
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -114,11 +115,14 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
             err.print(f"{stage} {done}/{total}, {left} left")
             last_line = now
 
-    with Progress(
-        *columns,
-        console=err,
-        transient=True,
-        disable=not err.is_terminal,
-        speed_estimate_period=3600,
-    ) as bars:
+    with (
+        Progress(
+            *columns,
+            console=err,
+            transient=True,
+            disable=not err.is_terminal,
+            speed_estimate_period=3600,
+        ) as bars,
+        reporting(show),
+    ):
         yield show

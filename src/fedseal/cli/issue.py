@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fedseal.cli.console import AsJson, out, print_json
+from fedseal.cli.console import AsJson, out, print_json, progress
 from fedseal.wording import command_line
 
 
@@ -40,17 +40,18 @@ def issue(
     """Give each recipient a copy of a model with its own fingerprint."""
     from fedseal.fingerprints import releases
 
-    release = releases.issue(
-        model,
-        to or (),
-        keys,
-        folder,
-        label=label,
-        to_file=to_file,
-        to_last=to_last,
-        strength=strength,
-        frozen=frozen or (),
-    )
+    with progress():
+        release = releases.issue(
+            model,
+            to or (),
+            keys,
+            folder,
+            label=label,
+            to_file=to_file,
+            to_last=to_last,
+            strength=strength,
+            frozen=frozen or (),
+        )
     if as_json:
         return print_json(
             {

@@ -1,6 +1,7 @@
 """Putting a recipient's offsets on a model, and taking them off an upload."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from fedseal.errors import FedsealError
 from fedseal.fingerprints.carried import MOST_OF_AN_OFFSET
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.offsets import NoiseStream, with_offset
+from fedseal.formats.lazy_weights import Entries, LazyWeights
 from fedseal.models.weights import Weights
 
 _VALUES_MEASURED = 1 << 14
@@ -25,6 +27,20 @@ def marked_tensors(weights: Mapping[str, Tensor], marking: Marking, secret: byte
         shared = weights[name].data_ptr() == weights[first].data_ptr()
         copy[name] = copy[first] if shared else copy[first].to(weights[name].device, copy=True)
     return copy
+
+
+def marked_entries(weights: LazyWeights, marking: Marking, secret: bytes) -> Entries:
+    """The same as `marked_tensors`, where each piece is made when it is read."""
+
+    def marked(name: str, values: Tensor, start: int) -> Tensor:
+        stream = NoiseStream(secret, marking.id, name, start)
+        return with_offset(values, marking.scales[name], stream, name in marking.relative)
+
+    copy = {
+        name: weights.entries[name].changed(partial(marked, name), weights.entries[name].dtype)
+        for name in marking.scales
+    }
+    return copy | {name: copy[first] for name, first in marking.ties.items()}
 
 
 def without_offsets(

@@ -1,20 +1,18 @@
 """A keeper's folder as it is read: the secret, who was sent what, and the unmarked models."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from safetensors import SafetensorError
-from torch import Tensor
-
-from fedseal.errors import FedsealError, first_line
+from fedseal.errors import FedsealError
 from fedseal.fingerprints.deliveries import Delivery
-from fedseal.fingerprints.marking import Marking, model_hash, tensor_hashes
+from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.offsets import commitment, recipient_secret
 from fedseal.fingerprints.recipients import KnownNames
 from fedseal.fingerprints.record import Entry, RecordFile
-from fedseal.formats.files.safetensors_file import open_tensors
+from fedseal.fingerprints.stored_models import open_checked, open_unchecked, pieces_path
+from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.migrations.keepers import current_entry
 from fedseal.registry.keys import public_key
 from fedseal.storage import as_path, read_json, require_known_version
@@ -38,25 +36,12 @@ class IssuedModel:
     has_current_settings: bool = True
     """Whether the keeper's strength is still the one with which it was marked."""
 
-    def unchecked_weights(self) -> Mapping[str, Tensor]:
-        """The unmarked weights, read one tensor at a time."""
-        try:
-            return open_tensors(self.path)[0]
-        except (OSError, SafetensorError) as error:
-            raise FedsealError(
-                f"The unmarked model {self.path} is missing or damaged ({first_line(error)}). "
-                "Restore it from a copy."
-            ) from None
+    def unchecked_weights(self) -> LazyWeights:
+        return open_unchecked(self.path)
 
-    def weights(self) -> Mapping[str, Tensor]:
+    def weights(self) -> LazyWeights:
         """The unmarked weights, checked against their hash."""
-        weights = self.unchecked_weights()
-        if model_hash(tensor_hashes(weights)) != self.marking.sha256:
-            raise FedsealError(
-                f"The unmarked model {self.path} is damaged: it does not match its hash. "
-                "Restore it from a copy."
-            )
-        return weights
+        return open_checked(self.path, self.marking.sha256)[0]
 
 
 class KeeperFolder:
@@ -107,6 +92,14 @@ class KeeperFolder:
 
     def model_path(self, sha256: str) -> Path:
         return self.path / "models" / f"{sha256}.safetensors"
+
+    def hashed_whole(self) -> set[str]:
+        """The hashes of the models, on record or beside it, whose pieces have no hashes."""
+        paths = {
+            *self.path.glob("models/[!.]*.safetensors"),
+            *(m.path for m in self.models.values()),
+        }
+        return {path.stem for path in paths if not pieces_path(path).exists()}
 
     def refresh(self) -> None:
         for line in self.record.new_entries():

@@ -13,16 +13,16 @@ from fedseal.errors import FedsealError, nearest
 from fedseal.fingerprints.calibration import highest_strength
 from fedseal.fingerprints.carried import MOST_OF_AN_OFFSET, require_no_offset
 from fedseal.fingerprints.copies import marked_tensors, precise, without_offsets
-from fedseal.fingerprints.folder import IssuedModel
+from fedseal.fingerprints.digests import Digests, digests_of, whole_digests
+from fedseal.fingerprints.folder import IssuedModel, KeeperFolder
 from fedseal.fingerprints.marking import (
     Marking,
-    model_hash,
     require_numbers,
-    tensor_hashes,
 )
 from fedseal.fingerprints.planning import is_frozen, plan_marking
 from fedseal.fingerprints.recipients import recipient_name, release_label
 from fedseal.fingerprints.writing import WritableFolder
+from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.models.weights import Weights
 from fedseal.storage import as_path
 
@@ -31,16 +31,25 @@ _CACHED_COPIES_BYTES = 64 << 20
 
 
 @dataclass
-class _Hashed:
-    """The weights seen last, kept so that a model sent to many is hashed only once."""
+class HashedModel:
+    """Weights with their hashes, kept so that a model sent to many is hashed only once."""
 
-    weights: Weights
-    hashes: dict[str, str]
+    weights: LazyWeights
+    digests: Digests
     sha256: str
     marking: Marking | None = None
     strength: float | None = None
     copies: dict[tuple[str, str], Weights] = field(default_factory=dict)
     """By marking and recipient, while they are small, so that restoring need not remake them."""
+
+    @staticmethod
+    def of(weights: LazyWeights, keeper: KeeperFolder) -> "HashedModel":
+        digests = digests_of(weights, lambda name, part: require_numbers({name: part}, "the model"))
+        # The hash seeds the offsets, so a model that an older fedseal issued keeps the one it had.
+        if digests.pieces and (older := keeper.hashed_whole() - {digests.sha256}):
+            whole = whole_digests(weights)
+            digests = whole if whole.sha256 in older else digests
+        return HashedModel(weights, digests, digests.sha256)
 
 
 class Fingerprinter:
@@ -75,7 +84,7 @@ class Fingerprinter:
             raise FedsealError(f"The disk budget is {budget_mb!r}. Give megabytes above 0.")
         self.folder = as_path(folder)
         self._frozen = (frozen,) if isinstance(frozen, str) else tuple(frozen)
-        self._last: _Hashed | None = None
+        self._last: HashedModel | None = None
         self._has_warned = False
         self._keeper = WritableFolder(self.folder, secret)
         self._keeper.change_settings(strength=strength, budget_mb=budget_mb)
@@ -111,12 +120,8 @@ class Fingerprinter:
         recipient, label = recipient_name(to), release_label(label)
         with self._keeper.locked():
             hashed = self._hashed(weights)
-            model = self._sent_before(recipient, hashed, weights)
-            if model is None:
-                self._keeper.known.require_distinct(recipient)
-                require_no_offset(self._keeper, hashed.weights, hashed.sha256)
-                model = self._stored(hashed, weights)
-            self._record(model, recipient, round, label)
+            model = self._model_for(recipient, hashed, self._frozen_in(weights))
+            self._keeper.add_delivery([model], recipient, round=round, label=label)
         marked = marked_tensors(weights, model.marking, self._keeper.secret_of(recipient))
         copy_bytes = sum(tensor.nbytes for tensor in marked.values())
         if (len(hashed.copies) + 1) * copy_bytes <= _CACHED_COPIES_BYTES:
@@ -208,7 +213,7 @@ class Fingerprinter:
         hashed, frozen = self._hashed(weights), self._frozen_in(weights)
 
         def trial_copy(strength: float, trial: int) -> Weights:
-            marking = plan_marking(hashed.weights, hashed.hashes, strength, frozen)
+            marking = plan_marking(hashed.weights, hashed.digests.tensors, strength, frozen)
             return dict(weights) | marked_tensors(weights, marking, bytes([trial]))
 
         # The metric may load each copy into the very tensors that were given.
@@ -234,21 +239,23 @@ class Fingerprinter:
             FedsealError: The weights hold NaN, or exceed the disk budget.
         """
         with self._keeper.locked():
-            self._stored(self._hashed(weights), weights)
+            self._stored(self._hashed(weights), self._frozen_in(weights))
 
-    def _record(
-        self, model: IssuedModel, recipient: str, round: int | None, label: str | None
-    ) -> None:
-        self._keeper.add_delivery([model], recipient, round=round, label=label)
+    def _model_for(self, recipient: str, hashed: HashedModel, frozen: list[str]) -> IssuedModel:
+        """The model on record, of which the recipient is to get a copy."""
+        model = self._sent_before(recipient, hashed, frozen)
+        if model is None:
+            self._keeper.known.require_distinct(recipient)
+            require_no_offset(self._keeper, hashed.weights, hashed.sha256)
+            model = self._stored(hashed, frozen)
+        return model
 
-    def _hashed(self, weights: Mapping[str, Tensor]) -> _Hashed:
+    def _hashed(self, weights: Mapping[str, Tensor]) -> HashedModel:
         _require_tensors(weights)
         last = self._last  # another thread may replace it
         if last is None or not _same(last.weights, weights):
-            require_numbers(weights, "the model")
             own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
-            hashes = tensor_hashes(own)
-            last = self._last = _Hashed(own, hashes, model_hash(hashes))
+            last = self._last = HashedModel.of(LazyWeights.unchecked(own), self._keeper)
         return last
 
     def _frozen_in(self, weights: Mapping[str, Tensor]) -> list[str]:
@@ -258,27 +265,26 @@ class Fingerprinter:
         layers = {name for name in weights.keys() - parameters if name.endswith("weight")}
         return [*self._frozen, *(weights.keys() - trained - layers if trained else ())]
 
-    def _stored(self, hashed: _Hashed, weights: Mapping[str, Tensor]) -> IssuedModel:
+    def _stored(self, hashed: HashedModel, frozen: list[str]) -> IssuedModel:
         strength = self._keeper.settings.get("strength")
         if hashed.marking is None or hashed.strength != strength:
-            frozen, hashed.strength = self._frozen_in(weights), strength
-            hashed.marking = plan_marking(hashed.weights, hashed.hashes, strength, frozen)
-        return self._keeper.store(hashed.weights, hashed.marking)
+            hashed.strength = strength
+            hashed.marking = plan_marking(hashed.weights, hashed.digests.tensors, strength, frozen)
+        return self._keeper.store(hashed.weights, hashed.digests, hashed.marking)
 
     def _sent_before(
-        self, recipient: str, hashed: _Hashed, weights: Mapping[str, Tensor]
+        self, recipient: str, hashed: HashedModel, frozen: list[str]
     ) -> IssuedModel | None:
         """Asking again gives the same copy, since two that differ could be averaged."""
         for model in reversed(self._keeper.models.values()):
             marking = model.marking
             if marking.sha256 == hashed.sha256 and recipient in model.recipients:
-                frozen = self._frozen_in(weights)
                 marks_frozen = any(is_frozen(name, frozen) for name in marking.scales)
                 if model.has_current_settings and not marks_frozen:
-                    return self._keeper.store(hashed.weights, marking)
+                    return self._keeper.store(hashed.weights, hashed.digests, marking)
         return None
 
-    def _sent_to(self, sender: str, hashed: _Hashed) -> IssuedModel:
+    def _sent_to(self, sender: str, hashed: HashedModel) -> IssuedModel:
         if not (hashed.marking and (hashed.marking.id, sender) in hashed.copies):
             self._keeper.catch_up()  # another process may have issued the copy
         models = [m for m in self._keeper.models.values() if m.marking.sha256 == hashed.sha256]
@@ -302,7 +308,7 @@ def _require_tensors(weights: Mapping[str, Tensor]) -> None:
         raise FedsealError("Give a mapping of names to tensors, such as a model's state_dict().")
 
 
-def _same(first: Weights, second: Mapping[str, Tensor]) -> bool:
+def _same(first: LazyWeights, second: Mapping[str, Tensor]) -> bool:
     return first.keys() == second.keys() and all(
         tensor.dtype == second[name].dtype and torch.equal(tensor, second[name].cpu())
         for name, tensor in first.items()

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import FedsealError
+from fedseal.formats.files.ranges import bytes_of
+from fedseal.formats.lazy_weights import LazyWeights
+from fedseal.progress import advance
 
 PRECISIONS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -50,10 +53,11 @@ class Marking:
 
 def tensor_hashes(weights: Mapping[str, Tensor]) -> dict[str, str]:
     hashes = {}
-    for name in sorted(weights):
-        tensor = weights[name]
-        digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    for name, entry in sorted(LazyWeights.of(weights).entries.items()):
+        digest = hashlib.sha256(f"{entry.dtype or entry.read().dtype} {list(entry.shape)}".encode())
+        for piece in entry.pieces():
+            digest.update(bytes_of(piece))
+            advance(len(piece))
         hashes[name] = digest.hexdigest()
     return hashes
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedseal.errors import FedsealError
 from fedseal.fingerprints.marking import PRECISIONS, Marking, model_hash
+from fedseal.formats.lazy_weights import Entries, LazyTensor, LazyWeights
 from fedseal.models.lora import is_frozen_by_peft, is_peft_factor, is_trained_by_peft
 
 FEWEST_VALUES = 100
@@ -18,6 +19,7 @@ FEWEST_VALUES = 100
 _SMALL_TENSOR = 2000
 _SMALL_MODEL, _SHALLOW = 250_000, 6
 _AMPLE_VALUES = 10_000
+_VALUES_AT_A_GLANCE, _VALUES_OF_A_DEVIATION = 1 << 14, 1 << 22
 _LAYER_WEIGHT = re.compile(r"(^|[._/])(weight|kernel)s?([._:]|$)|_proj$")
 # Noise in a language model's vocabulary goes straight into its logits, and costs the most.
 _VOCABULARY = re.compile(r"(^|\.)(lm_head|wte|embed_tokens|shared)\.weight$")
@@ -30,37 +32,38 @@ def plan_marking(
     strength: float | None,
     frozen: Iterable[str] = (),
 ) -> Marking:
-    deviations, ties = {}, {}
+    entries = LazyWeights.of(weights).entries
+    marked: Entries = {}
+    ties: dict[str, str] = {}
     first_with: dict[str, str] = {}
-    for name in _learned_tensors(weights, tuple(frozen)):
+    for name in _learned_tensors(entries, tuple(frozen)):
         if hashes[name] in first_with:
             ties[name] = first_with[hashes[name]]
             continue
-        deviations[name] = float(weights[name].detach().float().std(correction=0))
-        if deviations[name]:  # constant tensors, such as LoRA's first B, are equal but not tied
+        marked[name] = entries[name]
+        if _varies(marked[name]):  # constant ones, such as LoRA's first B, are equal but not tied
             first_with[hashes[name]] = name
     # A share of nothing is nothing, and LoRA's B starts at zero, as some whole models do.
-    has_values = any(deviations.values())
-    relative = frozenset(n for n in deviations if has_values and not is_peft_factor(n))
-    marked = {name: weights[name] for name in deviations}
+    relative = frozenset(name for name in marked if first_with and not is_peft_factor(name))
     _require_enough_values(marked, relative)
     if strength is None:
         strength = default_strength(marked, ties)
+    deviations = {} if relative == marked.keys() else {n: _deviation(e) for n, e in marked.items()}
     floor = 0.05 * statistics.median([d for d in deviations.values() if d] or [0.02])
-    vocabulary = {ties.get(n, n) for n in [*deviations, *ties] if _VOCABULARY.search(n)}
-    small = max(_SMALL_TENSOR, _count(weights, deviations) // 2000)
+    vocabulary = {ties.get(n, n) for n in [*marked, *ties] if _VOCABULARY.search(n)}
+    small = max(_SMALL_TENSOR, _count(marked, marked) // 2000)
     scales = {}
-    for name, deviation in deviations.items():
-        scale = strength if name in relative else strength * max(deviation, floor)
+    for name, entry in marked.items():
+        scale = strength if name in relative else strength * max(deviations[name], floor)
         if name in vocabulary:
             scale /= 16
-        elif weights[name].numel() < small:
+        elif entry.size < small:
             scale /= 4
         scales[name] = float(f"{scale:.3g}")
     return Marking(model_hash(hashes), scales, ties, relative, strength)
 
 
-def default_strength(marked: Mapping[str, Tensor], ties: Iterable[str] = ()) -> float:
+def default_strength(marked: Entries, ties: Iterable[str] = ()) -> float:
     """A larger or deeper model bears less noise, and shows a fingerprint with less."""
     blocks = {found[1] for name in marked if (found := _BLOCK.search(name))}
     if blocks and any(map(_VOCABULARY.search, [*marked, *ties])):
@@ -71,7 +74,7 @@ def default_strength(marked: Mapping[str, Tensor], ties: Iterable[str] = ()) -> 
     layers = sum(not is_peft_factor(name) for name in marked)
     by_size = min(1, _SMALL_MODEL / _count(marked, marked))
     by_depth = min(1, _SHALLOW / max(layers, 1))
-    kernels = [name for name, t in marked.items() if t.ndim > 3 and not is_peft_factor(name)]
+    kernels = [name for name, t in marked.items() if len(t.shape) > 3 and not is_peft_factor(name)]
     if 2 * len(kernels) > len(marked):
         # Filters work by cancelling, and BatchNorm amplifies what noise leaves uncancelled.
         return round(max(0.1 * math.sqrt(by_size * by_depth), 0.003), 4)
@@ -82,7 +85,7 @@ def is_frozen(name: str, patterns: Iterable[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _learned_tensors(weights: Mapping[str, Tensor], frozen: tuple[str, ...]) -> list[str]:
+def _learned_tensors(weights: Entries, frozen: tuple[str, ...]) -> list[str]:
     """Those that training made. Constants, such as an input's mean or a filter bank, stay exact.
 
     A state dict does not say which tensors are parameters, so the surest kind that holds enough
@@ -92,7 +95,7 @@ def _learned_tensors(weights: Mapping[str, Tensor], frozen: tuple[str, ...]) -> 
         name
         for name in sorted(weights)
         if weights[name].dtype in PRECISIONS
-        and weights[name].numel() > 1
+        and weights[name].size > 1
         and not is_frozen(name, frozen)
     ]
     if any(map(is_peft_factor, names)) and any(map(is_frozen_by_peft, weights)):
@@ -117,9 +120,9 @@ def _learned_tensors(weights: Mapping[str, Tensor], frozen: tuple[str, ...]) -> 
     return likely if _count(weights, likely) >= FEWEST_VALUES else names
 
 
-def _require_enough_values(marked: Mapping[str, Tensor], relative: frozenset[str]) -> None:
+def _require_enough_values(marked: Entries, relative: frozenset[str]) -> None:
     count = sum(
-        int(tensor.count_nonzero()) if name in relative else tensor.numel()
+        _count_nonzero(tensor, FEWEST_VALUES) if name in relative else tensor.size
         for name, tensor in marked.items()
     )
     if count < FEWEST_VALUES:
@@ -129,23 +132,46 @@ def _require_enough_values(marked: Mapping[str, Tensor], relative: frozenset[str
         )
 
 
-def _count(weights: Mapping[str, Tensor], names: Iterable[str]) -> int:
-    return sum(weights[name].numel() for name in names)
+def _count(weights: Entries, names: Iterable[str]) -> int:
+    return sum(weights[name].size for name in names)
 
 
-def _is_matrix(name: str, tensor: Tensor) -> bool:
+def _is_matrix(name: str, tensor: LazyTensor) -> bool:
     """A single row counts only if it is a layer's, since constants often have that shape."""
     if sum(size > 1 for size in tensor.shape) >= 2:
         return True
     is_layer = name.rpartition(".")[2] == "weight" or is_peft_factor(name)
-    return tensor.ndim == 2 and is_layer
+    return len(tensor.shape) == 2 and is_layer
 
 
-def _is_mask(tensor: Tensor) -> bool:
-    whole_numbers = torch.equal(tensor, tensor.round()) and bool(tensor.min() < tensor.max())
-    return whole_numbers or bool(tensor.isinf().any())
+def _count_nonzero(tensor: LazyTensor, enough: int) -> int:
+    count = 0
+    for piece in tensor.pieces(_VALUES_AT_A_GLANCE):
+        if (count := count + int(piece.count_nonzero())) >= enough:
+            break
+    return count
 
 
-def _has_both_signs(tensor: Tensor) -> bool:
-    rarer = min(int((tensor > 0).sum()), int((tensor < 0).sum()))
-    return 10 * rarer > int(tensor.count_nonzero())
+def _varies(tensor: LazyTensor) -> bool:
+    first = next(tensor.pieces(1))
+    return any(bool((piece != first).any()) for piece in tensor.pieces(_VALUES_AT_A_GLANCE))
+
+
+def _deviation(tensor: LazyTensor) -> float:
+    """That of its first values that vary, which are all of any tensor but a huge one."""
+    deviations = (float(p.float().std(correction=0)) for p in tensor.pieces(_VALUES_OF_A_DEVIATION))
+    return next((deviation for deviation in deviations if deviation), 0.0)
+
+
+def _is_mask(tensor: LazyTensor) -> bool:
+    if all(torch.equal(piece, piece.round()) for piece in tensor.pieces()) and _varies(tensor):
+        return True
+    return any(bool(piece.isinf().any()) for piece in tensor.pieces())
+
+
+def _has_both_signs(tensor: LazyTensor) -> bool:
+    positive = negative = 0
+    for piece in tensor.pieces():
+        positive += int((piece > 0).sum())
+        negative += int((piece < 0).sum())
+    return 10 * min(positive, negative) > positive + negative

@@ -5,22 +5,19 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from fedseal.disk import require_room
 from fedseal.errors import FedsealError, nearest
-from fedseal.fingerprints.folder import IssuedModel, KeeperFolder, find_keeper
-from fedseal.fingerprints.issuing import Fingerprinter
+from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.ledger import last_members
 from fedseal.fingerprints.names_file import read_names
-from fedseal.fingerprints.planning import FEWEST_VALUES
 from fedseal.fingerprints.recipients import recipient_name, release_label
+from fedseal.fingerprints.release_marking import Marker
 from fedseal.fingerprints.writing import WritableFolder
 from fedseal.formats.writing import Contents, Destination, ModelFile, Part, contents_of
 from fedseal.formats.writing.variants import (
-    Variants,
-    group_variants,
-    is_quantised,
-    require_no_unmarked_repeat,
+    quantised_in,
 )
-from fedseal.models.weights import Weights
+from fedseal.progress import stage
 from fedseal.storage import File, as_path
 
 
@@ -77,7 +74,8 @@ def issue(
 
     Raises:
         FedsealError: If a copy would be incomplete or untraceable, would hold a secret, or would
-            replace a file of the user's. No recipient's folder is changed then.
+            replace a file of the user's, or if the disk has no room. No recipient's folder is
+            changed then.
     """
     source, folder = as_path(model), as_path(out)
     keeper = find_keeper(keys) or as_path(keys)
@@ -88,7 +86,12 @@ def issue(
         _require_places(source, names, keeper, folder)
         contents = contents_of(source, lambda f: _why_unfit(f, patterns), destination.holds_copies)
         _require_matches(contents.parts, patterns)
-        marker = _Marker(contents, keeper, strength, patterns)
+        # Only hashing tells whether a keeper that has models has this one.
+        has_models = any(keeper.glob("models/*"))
+        _require_room(contents, destination, keeper, 0 if has_models else contents.nbytes)
+        public = {part: _frozen_in(part, patterns) for part in contents.parts}
+        marker = Marker(contents, keeper, strength, public)
+        _require_room(contents, destination, keeper, sum(m.bytes_to_store for m in marker.released))
         record = WritableFolder(keeper, None)
 
         def add_deliveries(hashes: Mapping[str, Mapping[str, str]]) -> None:
@@ -97,9 +100,10 @@ def issue(
                     record.add_delivery(marker.models[name], name, label=label, files=files)
 
         with destination.staging() as staging:
-            for name in names:
-                changed = marker.changes_for(name)
-                contents.write(staging / name, changed)
+            with stage("Writing copies (million weights)", len(names) * contents.size):
+                for name in names:
+                    changed = marker.changes_for(name)
+                    contents.write(staging / name, changed)
             destination.deliver(staging, contents.files, add_deliveries)
     except OSError as error:
         raise FedsealError(f"Cannot use {error.filename or folder}: {error.strerror}.") from None
@@ -129,53 +133,11 @@ def _recipients(
     return list(dict.fromkeys(map(recipient_name, names)))
 
 
-class _FileFingerprinter(Fingerprinter):
-    """Its copies count as delivered only once their files are written and hashed."""
-
-    last_model: IssuedModel
-
-    def _record(
-        self, model: IssuedModel, recipient: str, round: int | None, label: str | None
-    ) -> None:
-        self._keeper.add_copy(model, recipient)
-        self.last_model = model
-
-
-class _Marker:
-    """Puts a recipient's fingerprint on each model of a release."""
-
-    def __init__(
-        self, contents: Contents, keeper: Path, strength: float | None, patterns: list[str]
-    ) -> None:
-        self._frozen = {part: _frozen_in(part, patterns) for part in contents.parts}
-        self._keepers: list[tuple[Variants, _FileFingerprinter]] = []
-        self.models: dict[str, list[IssuedModel]] = {}
-        """For each recipient, the unmarked models of its copy."""
-        self.strengths: dict[Part, float | None] = {}
-        # Beside a model, a part that is constant, public or tiny is copied as it is.
-        models = [part for part in contents.parts if self._free_values(part) >= FEWEST_VALUES]
-        for variants in group_variants(models or contents.parts):
-            frozen = {name for part in variants.parts for name in self._frozen[part]}
-            self._keepers.append((variants, _FileFingerprinter(keeper, strength, frozen=frozen)))
-        self._is_checked = False
-
-    def _free_values(self, part: Part) -> int:
-        """The number of values in the part's matrices that are not frozen."""
-        if part.is_record:
-            return 0
-        free = (t for name, t in part.tensors.items() if name not in self._frozen[part])
-        return sum(t.numel() for t in free if t.is_floating_point() and t.ndim > 1)
-
-    def changes_for(self, recipient: str) -> dict[Part, Weights]:
-        changed: dict[Part, Weights] = {}
-        for variants, keeper in self._keepers:
-            changed |= variants.changes(keeper.issue(variants.weights, to=recipient))
-            self.models.setdefault(recipient, []).append(keeper.last_model)
-            self.strengths |= dict.fromkeys(variants.parts, keeper.last_model.marking.strength)
-        if not self._is_checked:  # every recipient's offsets are on the same tensors
-            require_no_unmarked_repeat(changed, self._frozen)
-            self._is_checked = True
-        return changed
+def _require_room(
+    contents: Contents, destination: Destination, keeper: Path, bytes_to_store: int
+) -> None:
+    copies = destination.bytes_needed(contents.nbytes)
+    require_room([(destination.out, copies), (keeper, bytes_to_store)])
 
 
 def _spellings(part: Part, name: str) -> tuple[str, ...]:
@@ -201,8 +163,7 @@ def _require_matches(parts: list[Part], patterns: list[str]) -> None:
 def _why_unfit(file: ModelFile, patterns: list[str]) -> str | None:
     """Quantised weights take no offset, so a recipient could leak them in place of the others."""
     for part in file.parts:
-        quantised = {name for name, tensor in part.tensors.items() if is_quantised(name, tensor)}
-        if quantised := quantised - _frozen_in(part, patterns):
+        if quantised := quantised_in(part) - _frozen_in(part, patterns):
             return (
                 f"{file.path} does not store {min(quantised)} as plain floats. Issue a model "
                 "before it is quantised."

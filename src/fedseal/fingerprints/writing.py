@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from fedseal.errors import FedsealError
 from fedseal.expansion import SECRET_BYTES
+from fedseal.fingerprints.digests import Digests
 from fedseal.fingerprints.folder import (
     RECORD_FILE,
     RECORD_VERSION,
@@ -22,9 +23,10 @@ from fedseal.fingerprints.folder import (
 )
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.record import Entry, line_of
-from fedseal.models.weights import Weights
+from fedseal.fingerprints.stored_models import pieces_path, store_model
+from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.registry.keys import public_key
-from fedseal.storage import FORMAT_VERSION, tensors_to_bytes, write_atomically, write_document
+from fedseal.storage import FORMAT_VERSION, write_atomically, write_document
 
 log = logging.getLogger("fedseal")
 
@@ -103,17 +105,16 @@ class WritableFolder(KeeperFolder):
             if changed:
                 self.add(event="settings", settings=changed)
 
-    def store(self, weights: Weights, marking: Marking) -> IssuedModel:
+    def store(self, weights: LazyWeights, digests: Digests, marking: Marking) -> IssuedModel:
         path, budget = self.model_path(marking.sha256), self.settings.get("budget_mb", math.inf)
         on_record = marking.id in self.models and self.models[marking.id].stored
         if not (on_record and path.exists()):
-            content = tensors_to_bytes(weights, {})
-            if len(content) > budget * 1e6:
+            if weights.nbytes > budget * 1e6:
                 raise FedsealError(
-                    f"The model takes {len(content) / 1e6:.3g} MB, and the disk budget is "
+                    f"The model takes {weights.nbytes / 1e6:.3g} MB, and the disk budget is "
                     f"{budget:g} MB. Raise it: tracing needs the model."
                 )
-            write_atomically(path, content, secret=True)
+            store_model(path, weights, digests)
         if not on_record:
             self.add(
                 event="stored",
@@ -135,6 +136,7 @@ class WritableFolder(KeeperFolder):
                 used -= path.stat().st_size
                 self.add(event="dropped", sha256=path.stem)
                 path.unlink()
+                pieces_path(path).unlink(missing_ok=True)
                 log.info("The disk budget dropped the oldest model: its copies cannot be traced.")
 
 

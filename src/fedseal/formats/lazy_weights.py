@@ -71,6 +71,27 @@ class LazyTensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * (self.dtype or torch.float32).itemsize
+
+    def as_type(self, dtype: torch.dtype | None) -> "LazyTensor":
+        if dtype in (None, self.dtype):
+            return self
+        return self.changed(lambda values, _start: values.to(dtype), dtype)
+
+    def changed(
+        self, change: Callable[[Tensor, int], Tensor], dtype: torch.dtype | None
+    ) -> "LazyTensor":
+        """`change` gets a vector of values and the position of the first, and gives new ones."""
+        if read_range := self.read_range:
+            return LazyTensor.from_ranges(
+                self.shape, lambda start, stop: change(read_range(start, stop), start), dtype
+            )
+        return LazyTensor(
+            self.shape, lambda: change(self.read().reshape(-1), 0).view(self.shape), dtype=dtype
+        )
+
     def ranges(self) -> ReadRange:
         """A reader of ranges. If the form has none, it holds the whole tensor while it lives."""
         if self.read_range:
@@ -89,13 +110,16 @@ Entries = dict[str, LazyTensor]
 
 
 def in_memory(tensor: Tensor) -> LazyTensor:
+    is_quantised = tensor.is_quantized or type(tensor).dequantize is not Tensor.dequantize
+
     def read() -> Tensor:
         plain = tensor.detach()
-        is_quantised = plain.is_quantized or type(plain).dequantize is not Tensor.dequantize
         return (plain.dequantize() if is_quantised else plain).to_dense().cpu()
 
     integer = not (tensor.is_floating_point() or tensor.is_quantized)
-    entry = LazyTensor(tuple(tensor.shape), read, integer, dtype=tensor.dtype)
+    entry = LazyTensor(
+        tuple(tensor.shape), read, integer, dtype=None if is_quantised else tensor.dtype
+    )
     if type(tensor) not in (Tensor, torch.nn.Parameter) or not is_dense(tensor):
         return entry
     if not tensor.is_contiguous():
@@ -156,6 +180,10 @@ class LazyWeights(Mapping[str, Tensor]):
     @property
     def size(self) -> int:
         return sum(entry.size for entry in self.entries.values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries.values())
 
     def ranges(self, name: str) -> ReadRange:
         """A reader of ranges of one flattened tensor, which checks them as a whole one is."""

@@ -9,9 +9,11 @@ from typing import Any
 
 from fedseal.errors import CannotCheck, first_line
 from fedseal.formats.lazy_weights import Entries
+from fedseal.progress import advance, stage
 from fedseal.storage import read_bytes
 
 MAX_SETTINGS_BYTES = 64 << 20
+_BYTES_HASHED_AT_ONCE = 1 << 18
 
 
 @dataclass
@@ -55,8 +57,7 @@ def hash_of_files(files: Sequence[Path]) -> str:
     digests = []
     for path in files:
         try:
-            with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+            digests.append(_hash_of_file(path))
         except OSError as error:
             raise cannot_read(path, error) from None
     return hash_of_hashes(digests)
@@ -66,3 +67,12 @@ def hash_of_hashes(digests: Sequence[str]) -> str:
     if len(digests) == 1:
         return digests[0]
     return hashlib.sha256("".join(f"{digest}\n" for digest in digests).encode()).hexdigest()
+
+
+def _hash_of_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file, stage(f"Hashing {path.name} (MB)", path.stat().st_size):
+        while content := file.read(_BYTES_HASHED_AT_ONCE):
+            digest.update(content)
+            advance(len(content))
+    return digest.hexdigest()

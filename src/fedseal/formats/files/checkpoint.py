@@ -14,13 +14,15 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck
-from fedseal.formats.files.file_format import FileFormat, Header, Metadata, Writer
+from fedseal.formats.files.file_format import FileFormat, Header, Loaded, Metadata, Writer
+from fedseal.formats.files.mapped_storages import MappedStorages
 from fedseal.formats.lazy_weights import in_memory
 from fedseal.formats.stored_model import StoredModel, damaged
 
 _PICKLED_MAGIC_NUMBER = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # opens files from before torch 1.6
 _USUAL_HOMES = ("state_dict", "model_state_dict", "model", "net", "network", "module", "weights")
 _MAX_DEPTH = 32
+MOST_BYTES_LOADED = 16 << 20
 _PACKED = "._packed_params._packed_params"  # torch's quantised Linear
 
 # What checkpoints keep beside the weights: options, scores, paths and dates.
@@ -55,14 +57,16 @@ class Ignored:
         self.state = state
 
 
-def _load(path: Path, *, keep_records: bool = False) -> Any:
+def _load(path: Path, *, keep_records: bool = False, storages: Any = None) -> Any:
     """`keep_records` is for the user's own file: NumPy's classes are unsafe with a stranger's."""
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            mapped = file.peek(2).startswith(b"PK") and not keep_records
+            mapped = file.peek(2).startswith(b"PK") and (bool(storages) or not keep_records)
             allowed = _real_records() if keep_records else [(Ignored, name) for name in _RECORDS]
             with torch.serialization.safe_globals(allowed):
-                return torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
+                return torch.load(
+                    path if mapped else file, storages or "cpu", weights_only=True, mmap=mapped
+                )
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL ([\w.]{1,100})", str(error))
         raise CannotCheck(
@@ -136,8 +140,15 @@ def _read(path: Path) -> StoredModel:
     return from_checkpoint(_load(path), path)
 
 
-def _load_own(path: Path) -> tuple[Any, Metadata]:
-    return _load(path, keep_records=True), {}
+def load_own(path: Path, storages: MappedStorages | None = None) -> Any:
+    return _load(path, keep_records=True, storages=storages)
+
+
+def _load_own(path: Path) -> Loaded:
+    if path.stat().st_size <= MOST_BYTES_LOADED or not Header(path).is_zip:
+        return Loaded(load_own(path), {}, in_memory)
+    storages = MappedStorages(path)
+    return Loaded(load_own(path, storages), {}, storages.entry_of)
 
 
 def _save(content: Any, _: Metadata, path: Path) -> None:

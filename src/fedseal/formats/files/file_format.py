@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
+from torch import Tensor
+
 from fedseal.formats.files.archives import require_modest_expansion
+from fedseal.formats.lazy_weights import LazyTensor
 from fedseal.formats.stored_model import StoredModel, cannot_read, damaged
 
 Metadata = dict[str, str]
@@ -48,14 +51,24 @@ def root_of(members: list[str]) -> str:
 
 
 @dataclass(frozen=True)
+class Loaded:
+    """All that the user's own file holds, with nothing left out or renamed."""
+
+    content: Any
+    """Its tensors give their shapes and types, and which are tied. Their values are not for use."""
+    metadata: Metadata
+    entry_of: Callable[[Tensor], LazyTensor]
+    """Gives the values of one of those tensors."""
+
+
+@dataclass(frozen=True)
 class Writer:
     """How to write a copy of the user's own file."""
 
-    load: Callable[[Path], tuple[Any, Metadata]]
-    """Returns all that the file holds, with nothing left out or renamed."""
+    load: Callable[[Path], Loaded]
     save: Callable[[Any, Metadata, Path], None]
     is_flat: bool
-    """Whether the content only maps names to tensors, each of which is saved by its values."""
+    """Whether the content only maps names to tensors, which `save` takes as lazy ones."""
 
 
 @dataclass(frozen=True)

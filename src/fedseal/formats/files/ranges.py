@@ -12,6 +12,8 @@ from fedseal.errors import CannotCheck
 from fedseal.formats.lazy_weights import ReadRange
 from fedseal.formats.stored_model import cannot_read
 
+_MOST_BYTES_AT_ONCE = 16 << 20
+
 
 class RangedFile(Protocol):
     """Each read of a remote file may cost a request, so a reader asks for few, long ranges."""
@@ -73,10 +75,12 @@ def values_at(file: RangedFile, offset: int, dtype: torch.dtype) -> ReadRange:
     """The reader of a contiguous tensor. A mapped file's pages would stay in memory once read."""
 
     def read_range(start: int, stop: int) -> Tensor:
-        if start == stop:
-            return torch.empty(0, dtype=dtype)
-        content = file.read(offset + start * dtype.itemsize, (stop - start) * dtype.itemsize)
-        return torch.frombuffer(bytearray(content), dtype=dtype)
+        values = torch.empty(stop - start, dtype=dtype)
+        content, first = bytes_of(values), offset + start * dtype.itemsize
+        for done in range(0, len(content), _MOST_BYTES_AT_ONCE):
+            length = min(len(content) - done, _MOST_BYTES_AT_ONCE)
+            content[done : done + length] = file.read(first + done, length)
+        return values
 
     return read_range
 

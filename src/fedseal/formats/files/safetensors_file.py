@@ -1,7 +1,7 @@
 """Safetensors files, read and written in pieces."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,14 +9,14 @@ from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from fedseal.errors import FedsealError
-from fedseal.formats.files.file_format import FileFormat, Header, Metadata, Writer
+from fedseal.formats.files.file_format import FileFormat, Header, Loaded, Metadata, Writer
 from fedseal.formats.files.ranges import LocalFile, OpenFile, RangedFile, bytes_of, values_at
 from fedseal.formats.lazy_weights import Entries, LazyTensor, LazyWeights
 from fedseal.formats.stored_model import StoredModel, damaged
+from fedseal.progress import advance
 from fedseal.storage import require_known_version
 
 # In the order in which the library lays tensors out, which keeps each aligned.
@@ -54,12 +54,15 @@ def open_tensors(path: Path) -> tuple[LazyWeights, Metadata]:
     Raises:
         OSError, SafetensorError: If the file is missing or damaged.
     """
-    file = safe_open(path, "pt")
+    if path.stat().st_size > _MOST_BYTES_MAPPED:
+        metadata = _checked_metadata(path)
+        return LazyWeights(_entries(OpenFile(path), path), must_be_finite=False), metadata
     # A keeper may hold more small models than a process may have open files.
-    is_small = path.stat().st_size <= _MOST_BYTES_MAPPED
-    entries = _entries(LocalFile(path) if is_small else OpenFile(path), file.get_tensor)
-    if is_small:
-        entries = {name: replace(entry, read_range=None) for name, entry in entries.items()}
+    file = safe_open(path, "pt")
+    entries = {
+        name: replace(entry, read=partial(file.get_tensor, name), read_range=None)
+        for name, entry in _entries(LocalFile(path), path).items()
+    }
     return LazyWeights(entries, must_be_finite=False), file.metadata() or {}
 
 
@@ -79,6 +82,7 @@ def write_tensors(file: BinaryIO, entries: Mapping[str, LazyTensor], metadata: M
     for name in names:
         for piece in entries[name].pieces():
             file.write(bytes_of(piece.to(DTYPES[codes[name]])))
+            advance(len(piece))
 
 
 def _code_of(name: str, entry: LazyTensor) -> str:
@@ -87,21 +91,24 @@ def _code_of(name: str, entry: LazyTensor) -> str:
     return _CODES[entry.dtype]
 
 
-def _entries(file: RangedFile, read: Callable[[str], Tensor]) -> Entries:
+def _checked_metadata(path: Path) -> Metadata:
+    # For PyTorch the library maps the file as writable, which fails if it is larger than memory.
+    with safe_open(path, "np") as file:
+        return file.metadata() or {}
+
+
+def _entries(file: RangedFile, path: Path) -> Entries:
     """The library has checked the header by now, and does not tell where a tensor lies."""
     length = int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
     header = json.loads(file.read(_LENGTH_BYTES, length))
     entries = {}
     for name in sorted(header.keys() - {"__metadata__"}):
         stored = header[name]
-        dtype, offset = DTYPES.get(stored["dtype"]), stored["data_offsets"][0]
-        entries[name] = LazyTensor(
-            tuple(stored["shape"]),
-            partial(read, name),
-            integer=stored["dtype"].startswith(("I", "U", "BOOL")),
-            read_range=values_at(file, _LENGTH_BYTES + length + offset, dtype) if dtype else None,
-            dtype=dtype,
-        )
+        shape, offset = tuple(stored["shape"]), _LENGTH_BYTES + length + stored["data_offsets"][0]
+        if dtype := DTYPES.get(stored["dtype"]):
+            entries[name] = LazyTensor.from_ranges(shape, values_at(file, offset, dtype), dtype)
+        else:  # of less than a byte a value
+            entries[name] = LazyTensor(shape, partial(_read_tensor, path, name))
     return entries
 
 
@@ -111,9 +118,8 @@ def _recognises(header: Header) -> bool:
 
 
 def _read(path: Path) -> StoredModel:
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
-    stored = _entries(LocalFile(path), partial(_read_tensor, path))
+    metadata = _checked_metadata(path)
+    stored = _entries(LocalFile(path), path)
     entries = {name: entry for name, entry in stored.items() if entry.dtype != torch.complex64}
     # safetensors' save_model keeps a tied tensor once, and lists its other names here.
     ties = {name: entries[saved] for name, saved in sorted(metadata.items()) if saved in entries}
@@ -123,7 +129,6 @@ def _read(path: Path) -> StoredModel:
 
 
 def _read_tensor(path: Path, name: str) -> Tensor:
-    # The file is mapped anew for each tensor, so that its pages leave memory with the tensor.
     try:
         with safe_open(path, "pt") as file:
             return file.get_tensor(name)
@@ -131,16 +136,22 @@ def _read_tensor(path: Path, name: str) -> Tensor:
         raise damaged(path, error) from None
 
 
-def _load_own(path: Path) -> tuple[Any, Metadata]:
+def _load_own(path: Path) -> Loaded:
     try:
-        with safe_open(path, "pt") as file:
-            return load_file(path), file.metadata() or {}
+        metadata = _checked_metadata(path)
     except SafetensorError as error:
         raise damaged(path, error) from None
+    content, entries = {}, {}
+    for name, entry in _entries(LocalFile(path), path).items():
+        # One value stands for them all, and its address tells the tensor from the others.
+        content[name] = torch.empty((), dtype=DTYPES[_code_of(name, entry)]).expand(entry.shape)
+        entries[content[name].untyped_storage().data_ptr()] = entry
+    return Loaded(content, metadata, lambda tensor: entries[tensor.untyped_storage().data_ptr()])
 
 
-def _save(tensors: Any, metadata: Metadata, path: Path) -> None:
-    save_file(tensors, path, metadata or None)
+def _save(entries: Entries, metadata: Metadata, path: Path) -> None:
+    with path.open("wb") as file:
+        write_tensors(file, entries, metadata)
 
 
 SAFETENSORS = FileFormat(

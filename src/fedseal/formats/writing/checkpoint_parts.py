@@ -2,7 +2,7 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -49,7 +49,11 @@ def is_array(value: Any) -> bool:
 
 
 def is_matrix(value: Any) -> bool:
-    return is_array(value) and (value.ndim == 2 or sum(size > 1 for size in value.shape) >= 2)
+    return is_array(value) and is_shape_of_matrix(value.shape)
+
+
+def is_shape_of_matrix(shape: Sequence[int]) -> bool:
+    return len(shape) == 2 or sum(size > 1 for size in shape) >= 2
 
 
 def arrays_in(node: Any, place: str = "") -> Iterator[tuple[str, Any]]:

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torch import Tensor
-
 from fedseal.errors import FedsealError
 from fedseal.formats.folders import listed_shards
+from fedseal.formats.lazy_weights import Entries
 from fedseal.formats.writing import allowed, private
-from fedseal.formats.writing.checkpoint_parts import is_matrix
+from fedseal.formats.writing.checkpoint_parts import is_shape_of_matrix
 from fedseal.formats.writing.model_file import ModelFile, Part
 
 _UNKNOWN = "not known to be needed"
@@ -40,7 +39,18 @@ class Contents:
         shards = [shard for model in self.models for shard in model.shards]
         return [file.relative_to(self.home) for file in dict.fromkeys([*self.support, *shards])]
 
-    def write(self, folder: Path, changed: Mapping[Part, Mapping[str, Tensor]]) -> None:
+    @property
+    def nbytes(self) -> int:
+        """About how much room a copy takes."""
+        support = sum(file.stat().st_size for file in self.support)
+        return support + sum(entry.nbytes for model in self.models for entry in model.entries)
+
+    @property
+    def size(self) -> int:
+        """How many values a copy holds."""
+        return sum(entry.size for model in self.models for entry in model.entries)
+
+    def write(self, folder: Path, changed: Mapping[Part, Entries]) -> None:
         """Writes a copy into a new folder. Each file and subfolder gets its original's mode."""
         for subfolder in sorted({parent for file in self.files for parent in file.parents}):
             (folder / subfolder).mkdir((self.home / subfolder).stat().st_mode & 0o777 | 0o700)
@@ -238,8 +248,8 @@ def _shards(file: Path) -> list[Path]:
 def _looks_like_a_model(model: ModelFile) -> bool:
     """Data, embeddings and flat vectors of weights are stored in the same formats as models."""
     return allowed.is_library_weights(model.path.name) or any(
-        is_matrix(tensor) and ("." in name or name.startswith("weight"))
+        is_shape_of_matrix(entry.shape) and ("." in name or name.startswith("weight"))
         for part in model.parts
-        for name, tensor in part.tensors.items()
+        for name, entry in part.tensors.items()
         if part.place or not name.rpartition(".")[2].isdigit()
     )

@@ -57,14 +57,23 @@ class Destination:
         places = {str(self.out.resolve()), *_read(self._keeper)["folders"]}
         return str(folder.resolve()) in places
 
+    @property
+    def _staging(self) -> Path:
+        own = hashlib.sha256(bytes(self._keeper.resolve())).hexdigest()[:8]
+        return self.out / f".partial-{own}"
+
+    def bytes_needed(self, copy_bytes: int) -> int:
+        """Earlier copies stay until all new ones are written. What a kill left is cleared first."""
+        left = sum(file.stat().st_size for file in self._staging.rglob("*") if file.is_file())
+        return max(len(self._names) * copy_bytes - left, 0)
+
     @contextmanager
     def staging(self) -> Iterator[Path]:
         """A folder to write each copy in, under its recipient's name, before any is delivered.
 
         Its name is the same for each use of one keeper, so that the next clears what a kill left.
         """
-        own = hashlib.sha256(bytes(self._keeper.resolve())).hexdigest()[:8]
-        folder = self.out / f".partial-{own}"
+        folder = self._staging
         with FileLock(self._keeper / ".written.lock"):
             try:
                 shutil.rmtree(folder, ignore_errors=True)

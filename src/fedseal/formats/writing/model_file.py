@@ -2,8 +2,9 @@
 
 import copy
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,16 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import FedsealError
-from fedseal.formats.files.checkpoint import tensors_in
+from fedseal.formats.files.checkpoint import MOST_BYTES_LOADED, tensors_in
 from fedseal.formats.files.file_format import Metadata, Writer
 from fedseal.formats.files.table import format_of
 from fedseal.formats.folders import listed_shards
+from fedseal.formats.lazy_weights import Entries, LazyTensor, is_dense
 from fedseal.formats.names import without_wrappers
 from fedseal.formats.writing.allowed import is_index
 from fedseal.formats.writing.checkpoint_parts import arrays_in, is_array, sort_checkpoint
+from fedseal.formats.writing.large_checkpoint import write_in_pieces
 from fedseal.formats.writing.private import is_credential
-from fedseal.models.weights import Weights
 
 
 @dataclass(eq=False)
@@ -31,8 +33,13 @@ class Part:
     """The file's path in the copy."""
     place: str
     """The model's key in a checkpoint, or "" for the file's other tensors."""
-    tensors: Weights = field(default_factory=dict)
-    """Under the names of the model's own state dictionary, without those of wrappers."""
+    tensors: Entries = field(default_factory=dict)
+    """Under the names of the model's own state dictionary, without those of wrappers.
+
+    The names of a tied tensor share one entry. A sparse or quantised one states no type.
+    """
+    quantised: set[str] = field(default_factory=set)
+    """The tensors that PyTorch itself holds as quantised."""
     is_record: bool = False
     """Whether these are only arrays beside a checkpoint's models, such as an input's mean."""
 
@@ -51,28 +58,44 @@ class ModelFile:
         self.shards = listed_shards(path) if is_index(path.name) else [path]
         self.left_out: dict[str, str] = {}
         self._loaded: dict[Path, tuple[Writer, Any, Metadata]] = {}
+        self._entries: dict[object, LazyTensor] = {}
+        self._states = {shard: _state_of(shard) for shard in self.shards}
         self._parts: dict[str, Part] = {}
         for shard in self.shards:
             self._read(shard)
         self.parts = [part for part in self._parts.values() if part.tensors]
 
+    @property
+    def entries(self) -> list[LazyTensor]:
+        """Each tensor that is written, once."""
+        return list(self._entries.values())
+
     @torch.no_grad()
-    def write(self, folder: Path, changed: Mapping[Part, Mapping[str, Tensor]]) -> None:
+    def write(self, folder: Path, changed: Mapping[Part, Entries]) -> None:
         """Writes the shards into a folder, with the changed tensors in their stored types."""
         replacements = {
-            _identity(part.tensors[name]): tensor
+            part.tensors[name]: entry.as_type(part.tensors[name].dtype)
             for part in self.parts
-            for name, tensor in changed.get(part, {}).items()
+            for name, entry in changed.get(part, {}).items()
         }
+
+        def entry_of(tensor: Tensor) -> LazyTensor:
+            stored = self._entries[_identity(tensor)]
+            return replacements.get(stored, stored)
+
         for shard, (writer, content, metadata) in self._loaded.items():
+            path = folder / shard.name
             if writer.is_flat:
-                content = {
-                    name: _written(tensor, replacements.get(_identity(tensor), tensor))
-                    for name, tensor in content.items()
-                }
+                entries = {name: self._entries[_identity(t)] for name, t in content.items()}
+                writer.save({n: replacements.get(e, e) for n, e in entries.items()}, metadata, path)
+            elif _can_be_written_in_pieces(content):
+                _write_large(content, entry_of, path)
             else:
-                content = _with_replacements(content, replacements)
-            writer.save(content, metadata, folder / shard.name)
+                values = partial(_values_of, self._entries, replacements)
+                writer.save(_with_new_arrays(content, values), metadata, path)
+        # The values are read anew for each copy, which is traceable only if they are those hashed.
+        if altered := [s for s, state in self._states.items() if _state_of(s) != state]:
+            raise FedsealError(f"{altered[0]} changed while it was being issued. Issue it again.")
 
     def _read(self, shard: Path) -> None:
         writer = format_of(shard).writer
@@ -82,9 +105,14 @@ class ModelFile:
                 "floats as a safetensors or PyTorch file, or a Hugging Face folder, and convert "
                 "the copy."
             )
-        content, metadata = writer.load(shard)
-        metadata = self._public_part(metadata, shard)
-        found = sort_checkpoint(content)
+        loaded = writer.load(shard)
+        metadata = self._public_part(loaded.metadata, shard)
+        found = sort_checkpoint(loaded.content)
+        for _, array in arrays_in(found.content):
+            if (tensor := _tensor_of(array)) is not None:
+                entry = loaded.entry_of(tensor)
+                entry = entry if is_dense(tensor) else replace(entry, dtype=None)
+                self._entries.setdefault(_identity(tensor), entry)
         self._loaded[shard] = writer, found.content, metadata
         self.left_out |= found.left_out
         in_state_dicts = set()
@@ -109,9 +137,11 @@ class ModelFile:
     def _add(self, place: str, arrays: Mapping[str, Any]) -> None:
         part = self._parts.setdefault(place, Part(self.name, place))
         for name, array in arrays.items():
-            if (tensor := _as_tensor(array)) is not None:
+            if (tensor := _tensor_of(array)) is not None and not tensor.is_complex():
                 plain = without_wrappers(name)
-                part.tensors[name if plain in part.tensors else plain] = tensor
+                own = name if plain in part.tensors else plain
+                part.tensors[own] = self._entries[_identity(tensor)]
+                part.quantised |= {own} if tensor.is_quantized else set()
 
 
 def _under_names_of_reading(content: Any, arrays: dict[str, Any]) -> dict[str, Any]:
@@ -125,25 +155,59 @@ def _under_names_of_reading(content: Any, arrays: dict[str, Any]) -> dict[str, A
     return named
 
 
-def _as_tensor(array: Any) -> Tensor | None:
-    """A tensor on the same memory, or None for what holds no real numbers."""
+def _state_of(file: Path) -> tuple[int, int, int]:
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _tensor_of(array: Any) -> Tensor | None:
+    """A tensor on the same memory, or None for what holds no values that a tensor could."""
     if isinstance(array, np.ndarray):
         return torch.from_numpy(array) if array.dtype.kind in "fi" else None
-    return None if array.is_meta or array.is_complex() else array.detach()
+    return None if array.is_meta else array
 
 
 def _identity(tensor: Tensor) -> object:
     """The same for each name of a tied tensor."""
-    if tensor.layout != torch.strided or not tensor.numel():
+    if tensor.layout != torch.strided:
         return id(tensor)
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    place = tensor.untyped_storage().data_ptr(), tensor.storage_offset()
+    return place, tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _written(stored: Tensor, values: Tensor) -> Tensor:
-    return values.to(stored.dtype, copy=values is not stored).contiguous()
+def _values_of(
+    entries: Mapping[object, LazyTensor], replacements: Mapping[LazyTensor, LazyTensor], array: Any
+) -> Tensor:
+    tensor = _tensor_of(array)
+    assert tensor is not None
+    if replacement := replacements.get(entries[_identity(tensor)]):
+        return replacement.read().clone(memory_format=torch.contiguous_format)
+    return tensor.detach().clone()
 
 
-def _with_replacements(content: Any, replacements: Mapping[object, Tensor]) -> Any:
+def _can_be_written_in_pieces(content: Any) -> bool:
+    """Whether it is large, and has only tensors whose bytes are simply their values."""
+    tensors = [array for _, array in arrays_in(content) if isinstance(array, Tensor)]
+    if not all(type(t) in (Tensor, torch.nn.Parameter) and is_dense(t) for t in tensors):
+        return False
+    return sum(tensor.nbytes for tensor in tensors) > MOST_BYTES_LOADED
+
+
+def _write_large(content: Any, entry_of: Callable[[Tensor], LazyTensor], path: Path) -> None:
+    values: dict[int, LazyTensor] = {}
+
+    def placeholder(array: Any) -> Tensor:
+        if isinstance(array, np.ndarray):  # it lies in the pickle itself
+            return entry_of(torch.from_numpy(array)).read().clone()
+        empty = torch.empty(array.shape, dtype=array.dtype)  # untouched, it takes no memory
+        if empty.numel():
+            values[empty.data_ptr()] = entry_of(array)
+        return empty
+
+    write_in_pieces(_with_new_arrays(content, placeholder), values, path)
+
+
+def _with_new_arrays(content: Any, new_for: Callable[[Any], Tensor]) -> Any:
     """A copy in which each tensor has memory of its own, though tied tensors stay tied.
 
     PyTorch saves the whole storage of a view, and that may be a flat vector of unmarked weights.
@@ -151,14 +215,11 @@ def _with_replacements(content: Any, replacements: Mapping[object, Tensor]) -> A
     fresh: dict[object, Tensor] = {}
     copies: dict[int, Any] = {}
     for _, array in arrays_in(content):
-        if (tensor := _as_tensor(array)) is None:
+        if (tensor := _tensor_of(array)) is None:
             continue
-        key = _identity(tensor) if tensor.layout == torch.strided else id(array)
+        key = _identity(tensor)
         if key not in fresh or not tensor.numel():
-            is_replaced = key in replacements
-            fresh[key] = (
-                replacements[key].to(tensor.dtype, copy=True) if is_replaced else tensor.clone()
-            )
+            fresh[key] = new_for(array)
         if isinstance(array, np.ndarray):
             copies[id(array)] = fresh[key].numpy()
         elif isinstance(array, torch.nn.Parameter):

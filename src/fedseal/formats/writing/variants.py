@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import torch
 from scipy.signal import correlate
-from torch import Tensor
 
 from fedseal.errors import FedsealError
-from fedseal.formats.writing.checkpoint_parts import is_matrix
+from fedseal.formats.lazy_weights import PIECE_VALUES, Entries, LazyTensor, have_same_values
+from fedseal.formats.writing.checkpoint_parts import is_shape_of_matrix
 from fedseal.formats.writing.model_file import Part
-from fedseal.models.weights import Weights
 
 _PRECISIONS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)  # the finest first
 _VALUES_COMPARED = 4096
@@ -29,11 +28,11 @@ class Variants:
 
     def __init__(self, first: Part) -> None:
         self.parts = [first]
-        self.weights: Weights = {n: t for n, t in first.tensors.items() if _is_plain(t)}
+        self.weights: Entries = {n: t for n, t in first.tensors.items() if _is_plain(t)}
 
     def admits(self, part: Part) -> bool:
         """Whether most of the part's values are here already, and none of them differs."""
-        floats = {name: tensor for name, tensor in part.tensors.items() if _is_float(tensor)}
+        floats = {name: tensor for name, tensor in part.tensors.items() if is_float(tensor)}
         shared = [name for name in floats if name in self.weights]
         if 2 * _size(floats[name] for name in shared) <= _size(floats.values()):
             return False
@@ -45,11 +44,11 @@ class Variants:
             if name not in self.weights and _is_plain(tensor):
                 # One format stores a tied tensor under each of its names, and another under one.
                 tied = (t for t in self.weights.values() if _is_cast_of(tensor, t))
-                self.weights[name] = next(tied, tensor) if _is_float(tensor) else tensor
+                self.weights[name] = next(tied, tensor) if is_float(tensor) else tensor
 
-    def changes(self, copy: Mapping[str, Tensor]) -> dict[Part, Weights]:
+    def changes(self, marked: Entries) -> dict[Part, Entries]:
         """For each part, its tensors in which the copy differs from the weights."""
-        changed = {n: t for n, t in copy.items() if _is_float(t) and not t.equal(self.weights[n])}
+        changed = {n: e for n, e in marked.items() if not have_same_values(e, self.weights[n])}
         return {
             part: {n: t for n, t in changed.items() if n in part.tensors} for part in self.parts
         }
@@ -69,15 +68,17 @@ def group_variants(parts: Iterable[Part]) -> list[Variants]:
     return groups
 
 
-def is_quantised(name: str, tensor: Tensor) -> bool:
-    is_weight = "weight" in name and not name.endswith("mask") and is_matrix(tensor)
-    return tensor.is_quantized or (
-        is_weight and not _is_float(tensor) and tensor.dtype != torch.bool
-    )
+def quantised_in(part: Part) -> set[str]:
+    return part.quantised | {
+        name
+        for name, entry in part.tensors.items()
+        if "weight" in name and not name.endswith("mask") and is_shape_of_matrix(entry.shape)
+        if not is_float(entry) and entry.dtype != torch.bool
+    }
 
 
 def require_no_unmarked_repeat(
-    changed: Mapping[Part, Mapping[str, Tensor]], frozen: Mapping[Part, set[str]]
+    changed: Mapping[Part, Entries], frozen: Mapping[Part, set[str]]
 ) -> None:
     """Refuses a release in which tensors without an offset give away those that have one.
 
@@ -86,13 +87,13 @@ def require_no_unmarked_repeat(
     unmarked: dict[int, list[tuple[Part, str]]] = defaultdict(list)
     for part, public in frozen.items():
         marked = changed.get(part, {})
-        tied = {part.tensors[name].data_ptr() for name in marked}
+        tied = {part.tensors[name] for name in marked}
         for name, tensor in part.tensors.items():
             if name in marked or name in public or any(f in name for f in _FROZEN_BY_PEFT):
                 continue
-            if _is_float(tensor) and tensor.numel() >= _FEWEST_VALUES:
-                is_tied = tensor.data_ptr() in tied and is_matrix(tensor)
-                unmarked[tensor.numel()] += [] if is_tied else [(part, name)]
+            if is_float(tensor) and tensor.size >= _FEWEST_VALUES:
+                is_tied = tensor in tied and is_shape_of_matrix(tensor.shape)
+                unmarked[tensor.size] += [] if is_tied else [(part, name)]
     for part, marked in changed.items():
         originals = [part.tensors[name] for name in marked]
         if originals and (repeat := _repeat_of(originals, unmarked)):
@@ -103,29 +104,37 @@ def require_no_unmarked_repeat(
 
 
 def _repeat_of(
-    originals: list[Tensor], unmarked: Mapping[int, list[tuple[Part, str]]]
+    originals: list[LazyTensor], unmarked: Mapping[int, list[tuple[Part, str]]]
 ) -> tuple[Part, str] | None:
     repeats, repeated_values = [], 0
     for original in originals:
-        alike = unmarked.get(original.numel(), [])
+        alike = unmarked.get(original.size, [])
         if found := [(p, name) for p, name in alike if _contains(p.tensors[name], original)]:
             repeats += found
-            repeated_values += original.numel()
+            repeated_values += original.size
     if repeated_values > _HARMLESS_SHARE * _size(originals):
         return repeats[0]
-    largest = max(originals, key=Tensor.numel)
+    largest = max(originals, key=lambda entry: entry.size)
     for size, candidates in unmarked.items():
-        for part, name in candidates if size > largest.numel() else ():
+        for part, name in candidates if size > largest.size else ():
             tensor = part.tensors[name]
             if size in tensor.shape and _contains(tensor, largest):
                 return part, name
     return None
 
 
-def _contains(flat: Tensor, weights: Tensor) -> bool:
+def _contains(flat: LazyTensor, weights: LazyTensor) -> bool:
     """Whether the first of the weights lie, nearly unchanged, anywhere that leaves room for all."""
-    probe = weights.reshape(-1)[:_VALUES_COMPARED].float().numpy()
-    values = flat.reshape(-1)[: flat.numel() - weights.numel() + len(probe)].float().numpy()
+    probe = next(weights.pieces(_VALUES_COMPARED)).float().numpy()
+    places, read = flat.size - weights.size + 1, flat.ranges()
+    for start in range(0, places, PIECE_VALUES):
+        stop = min(start + PIECE_VALUES, places) + len(probe) - 1
+        if _lies_in(read(start, stop).float().numpy(), probe):
+            return True
+    return False
+
+
+def _lies_in(values: np.ndarray, probe: np.ndarray) -> bool:
     if not np.isfinite(values).all():
         return False
     squares = np.concatenate([[0], np.cumsum(np.square(values), dtype=np.float64)])
@@ -134,24 +143,24 @@ def _contains(flat: Tensor, weights: Tensor) -> bool:
     return bool(distances.min() < _NEAR**2 * probe.var() * len(probe))
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_quantized
+def _is_plain(tensor: LazyTensor) -> bool:
+    return tensor.dtype is not None
 
 
-def _is_float(tensor: Tensor) -> bool:
-    return _is_plain(tensor) and tensor.dtype in _PRECISIONS
+def is_float(tensor: LazyTensor) -> bool:
+    return tensor.dtype in _PRECISIONS
 
 
-def _is_cast_of(tensor: Tensor, finer: Tensor) -> bool:
-    return tensor.shape == finer.shape and torch.equal(tensor, finer.to(tensor.dtype))
+def _is_cast_of(tensor: LazyTensor, finer: LazyTensor) -> bool:
+    return have_same_values(tensor, finer.as_type(tensor.dtype))
 
 
-def _size(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() for tensor in tensors)
+def _size(tensors: Iterable[LazyTensor]) -> int:
+    return sum(tensor.size for tensor in tensors)
 
 
 def _precision_then_size(part: Part) -> tuple[int, int]:
-    floats = [tensor for tensor in part.tensors.values() if _is_float(tensor)]
+    floats = [tensor for tensor in part.tensors.values() if is_float(tensor)]
     if not floats:
         return len(_PRECISIONS), 0
-    return _PRECISIONS.index(max(floats, key=Tensor.numel).dtype), -_size(floats)
+    return _PRECISIONS.index(max(floats, key=lambda entry: entry.size).dtype), -_size(floats)
