@@ -6,7 +6,6 @@ import re
 import textwrap
 from functools import cached_property
 from pathlib import Path
-from typing import get_type_hints
 
 import typer
 
@@ -153,7 +152,7 @@ def api_page():
     return parts
 
 
-def parameter_row(command, parameter):
+def parameter_row(parameter):
     value = parameter.metavar or parameter.type.name.upper()
     if parameter.param_type_name == "argument":
         name = parameter.metavar or parameter.name.upper()
@@ -163,9 +162,7 @@ def parameter_row(command, parameter):
         name = f"{parameter.opts[0]} {value}"
     if parameter.multiple:
         name += " ..."
-    # The help is read as it was declared, because some versions of Click drop an argument's.
-    declared = get_type_hints(command.callback, include_extras=True)[parameter.name]
-    meaning = declared.__metadata__[0].help or ""
+    meaning = parameter.help or ""
     if parameter.required:
         default = "Required"
     elif parameter.default is None or parameter.default is False:
@@ -183,7 +180,7 @@ def commands_page():
     ]
     parts = ["# Commands", NOTICE, COMMANDS_INTRODUCTION, table(["Command", "Summary"], contents)]
     for name, command in commands.items():
-        rows = [parameter_row(command, parameter) for parameter in command.params]
+        rows = [parameter_row(parameter) for parameter in command.params]
         parts += [f"## fedseal {name}", command.help]
         parts.append(table(["Argument", "Default", "Meaning"], rows))
     return parts

@@ -14,6 +14,7 @@ default_tsa = own
 serial = serial
 signer_cert = signer.pem
 signer_key = signer.key
+certs = root.pem
 signer_digest = sha256
 default_policy = 1.2.3.4
 digests = sha256

@@ -49,7 +49,7 @@ def test_a_finding_of_a_leak_has_what_a_lawyer_files(release, authority, tmp_pat
         "a public forum the claimant",
         f"Release spring Issued, by the claimant's own clock {delivery.time:%Y-%m-%d %H:%M:%S}",
         f"Hash of the unmarked model {delivery.models[0]}",
-        f"{delivery.files['model.safetensors']} The suspect has a file with this very hash.",
+        f"{delivery.files['model.safetensors']} Compared with the suspect Each of its files",
         "also tested 2 other recipients",
         "signed by “notary”",
         "Score How strongly",
@@ -91,7 +91,7 @@ def test_a_colluder_who_is_left_out_of_a_claim_is_counted_and_not_named(release,
     fedseal.claim(mean, file := tmp_path / "a.claim", keys=release.keys, recipients="south")
     finding = fedseal.judge(file, mean, out=tmp_path / "a.html")
     assert "2 other recipients, and that the suspect was traced to 1 of them" in str(finding)
-    assert "very hash" not in text_of(tmp_path / "a.html")
+    assert "Compared with the suspect" not in text_of(tmp_path / "a.html")
     assert "north" not in json.dumps(load_claim(file)[0].account.plain())
 
 

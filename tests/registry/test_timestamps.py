@@ -6,6 +6,10 @@ import shutil
 from datetime import UTC, datetime, timedelta
 
 import pytest
+import rfc3161_client
+from asn1crypto import tsp
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT, cli
@@ -41,6 +45,43 @@ def test_certificates_may_come_as_a_bundle_from_windows(authorities, tmp_path):
     text = "".join(f"# An authority\n{authority.root.read_text()}" for authority in authorities)
     (tmp_path / "roots.pem").write_text(text, "utf-8-sig", newline="\r\n")
     assert len(load_certificates([tmp_path / "roots.pem"])) == 2
+
+
+def unsorted(reply, authority, part, is_signed=True):
+    """The reply with one of its sets in descending order."""
+    signed = tsp.TimeStampResp.load(reply)["time_stamp_token"]["content"]
+    (signer,) = signed["signer_infos"]
+    members = signed["certificates"] if part == "certificates" else signer["signed_attrs"]
+    before, after = members.dump(), b"".join(sorted((m.dump() for m in members), reverse=True))
+    after = before[: -len(after)] + after
+    if part == "attributes" and is_signed:
+        key = serialization.load_pem_private_key(
+            (authority.folder / "signer.key").read_bytes(), None
+        )
+        old, new = signer["signature"].native, b""
+        while len(new) != len(old):  # so that no length in the reply changes
+            new = key.sign(b"\x31" + after[1:], ec.ECDSA(hashes.SHA256()))
+        reply = reply.replace(old, new)
+    return reply.replace(before, after)
+
+
+@pytest.mark.parametrize("part", ["certificates", "attributes"])
+def test_a_stamp_with_an_unsorted_set_is_checked(part, registry, authorities):
+    authority, stranger = authorities
+    own, trusted = load_registry(registry), load_certificates([authority.root])
+    stamp, expected = request_stamp(own, authority.url, trusted)
+    reply = unsorted(stamp.response, authority, part)
+    with pytest.raises(ValueError, match="InvalidSetOrdering"):
+        rfc3161_client.decode_timestamp_response(reply)
+    assert read_stamp(Stamp(entries=0, response=reply), own, trusted) == expected
+    with pytest.raises(FedsealError, match="does not lead back"):
+        read_stamp(Stamp(entries=0, response=reply), own, load_certificates([stranger.root]))
+
+
+def test_attributes_in_another_order_than_was_signed_are_refused(registry, authority):
+    authority.alter = lambda reply: (200, unsorted(reply, authority, "attributes", False))
+    with pytest.raises(FedsealError, match="altered"):
+        fedseal.stamp(registry, authority.url, authority.root)
 
 
 def test_there_is_no_default_authority(registry):

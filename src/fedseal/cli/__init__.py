@@ -6,6 +6,7 @@ from importlib import import_module
 import typer
 
 from fedseal.cli.console import Commands, guarded
+from fedseal.cli.help_pages import Command
 
 app = typer.Typer(
     cls=Commands,
@@ -18,7 +19,7 @@ app = typer.Typer(
 # Each is the function of that name, in the module of that name.
 COMMANDS = "demo run export issue copies verify trace claim judge stamp attack report reproduce"
 for name in COMMANDS.split():
-    app.command()(guarded(getattr(import_module(f"fedseal.cli.{name}"), name)))
+    app.command(cls=Command)(guarded(getattr(import_module(f"fedseal.cli.{name}"), name)))
 
 
 def main() -> None:

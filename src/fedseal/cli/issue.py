@@ -77,7 +77,7 @@ def issue(
         "\nNext:\n"
         "  1. Test a copy on your own data. If it is worse, issue again with a lower --strength.\n"
         "  2. Send each recipient its own copy, and nobody the original.\n"
-        f"  3. Keep {release.keys} secret, and back it up: tracing needs it.\n"
+        f"  3. Keep the folder {release.keys} secret, and back it up: tracing needs it.\n"
         f"To see who got what: {command_line('copies', *keeper)}\n"
         f"If a copy leaks: {command_line('trace', 'SUSPECT', *keeper)}"
     )

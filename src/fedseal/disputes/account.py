@@ -40,6 +40,10 @@ class StatedDelivery(Record):
             files=dict(first.files),
         )
 
+    def holds(self, hashes: Collection[str]) -> bool:
+        """Whether it has all of these files. A single match may be a file that everybody got."""
+        return bool(hashes) and set(hashes) <= set(self.files.values())
+
 
 class Account(Record):
     """It comes from the keeper's own record, and an arbiter cannot test it."""

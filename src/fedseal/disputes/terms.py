@@ -9,8 +9,8 @@ _ALWAYS = {
         "A secret fixes a pattern at random, and a model made without the secret can match it "
         "only by luck. p is the chance of that luck, multiplied by the number of tests that were "
         "tried. It was calculated afresh from the suspect, and not taken from a claim. It is not "
-        "the chance that a party is honest. 10⁻⁶ means 1 in a million, and each step in the "
-        "raised number is ten times smaller."
+        "the chance that a party is honest. 10⁻⁶ means 1 in a million, 10⁻⁷ is ten times "
+        "smaller, and so on."
     ),
     "Verified, conclusive": (
         "A claim is verified if p is at most 1 in a million. That alone is an indication, since a "
@@ -18,7 +18,11 @@ _ALWAYS = {
         "in a trillion trillion (10⁻²⁴), which no such search can reach, and the result needs "
         "nothing else that the claimant was free to shape."
     ),
-    "SHA-256, hash": "A number calculated from a file. If the file changes, so does its hash.",
+    "SHA-256, hash": (
+        "A number calculated from a file, or from the weights that make up a model. If they change "
+        "at all, so does the hash."
+    ),
+    "Public key": "A number that identifies whoever signed a file, and lets anybody check that.",
 }
 # Each term is explained if the finding has a word that matches its pattern.
 _IF_USED = {
@@ -68,6 +72,8 @@ _IF_USED = {
 
 def terms_in(finding: Finding) -> dict[str, str]:
     text = str(finding)
+    if any(ruling.claim.registry for ruling in finding.rulings):
+        text += " registry"  # the page lists its hashes
     used = {
         term: meaning
         for term, (pattern, meaning) in _IF_USED.items()

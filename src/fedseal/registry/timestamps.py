@@ -7,19 +7,17 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 import rfc3161_client as rfc3161
-from asn1crypto import parser
 from cryptography import x509
 
 from fedseal.errors import FedsealError, first_line
 from fedseal.registry.authority import post_to_authority
 from fedseal.registry.entries import Stamp
 from fedseal.registry.registry import Registry
+from fedseal.registry.timestamp_reply import decode_reply
 from fedseal.storage import read_bytes
 from fedseal.wording import stated_time
 
 MAX_CERTIFICATE_BYTES = 4 << 20
-# The first byte of the token, its content, the signed data and their certificates (RFC 5652).
-_TO_CERTIFICATES = (b"\x30", b"\xa0", b"\x30", b"\xa0")
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,7 @@ def read_response(
     reply: bytes, digest: bytes, trusted: Sequence[x509.Certificate], nonce: int | None = None
 ) -> Timestamp:
     try:
-        response = rfc3161.decode_timestamp_response(_with_sorted_certificates(reply))
+        response = decode_reply(reply)
         if response.status != rfc3161.PKIStatus.GRANTED:
             said = " ".join(response.status_string)[:200]
             raise FedsealError(f"The authority refused, with status {response.status}: {said!r}.")
@@ -120,25 +118,6 @@ def read_response(
         ) from None
     except Exception as error:  # the parser's errors share no base class
         raise FedsealError(f"That is no RFC 3161 timestamp ({first_line(error)}).") from None
-
-
-def _with_sorted_certificates(value: bytes, path: Sequence[bytes] = _TO_CERTIFICATES) -> bytes:
-    """Many authorities list their certificates in the chain's order, and DER wants them sorted.
-
-    No signature covers that order. Every other byte stays as it is.
-    """
-    _, _, _, header, contents, _ = parser.parse(value, strict=True)
-    members = []
-    while contents:
-        length = parser.peek(contents)
-        members.append(contents[:length])
-        contents = contents[length:]
-    if not path:
-        return header + b"".join(sorted(members))
-    inner = [place for place, member in enumerate(members) if member.startswith(path[0])]
-    if inner:
-        members[inner[-1]] = _with_sorted_certificates(members[inner[-1]], path[1:])
-    return header + b"".join(members)
 
 
 def _accuracy(signed: rfc3161.TimeStampTokenInfo) -> timedelta:
