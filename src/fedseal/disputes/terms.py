@@ -40,7 +40,7 @@ _IF_USED = {
         "score",
         "How strongly the suspect matches a fingerprint, in standard deviations of a match by "
         "luck. A model made without that copy scores near 0, and above 5 less than once in "
-        "100,000 tests.",
+        "a million tests.",
     ),
     "Mark, key": (
         "mark|challenge",

@@ -66,6 +66,16 @@ def test_tensors_are_listed_by_round_and_a_repeatable_experiment_has_no_times(tm
     assert only.time is None and only.models == first.models
 
 
+def test_a_stored_ledger_is_listed_whole_and_its_claim_states_the_delivery():
+    stored = STORED / "ledger-v3"
+    north, south, again, in_round = fedseal.copies(stored / "keys")
+    assert (north.label, again.is_resend, in_round.round) == ("spring", True, 7)
+    assert south.files == hashes_in(stored / "south") and south.time.year == 2026
+    finding = fedseal.judge(stored / "leak.claim", stored / "south")
+    assert finding.conclusive and f"“spring” at {south.time:%Y-%m-%d %H:%M:%S}" in str(finding)
+    assert finding.rulings[0].particulars.recipients == {"south": "South Clinic Ltd"}
+
+
 def test_the_last_release_has_its_latecomers_and_not_those_of_an_older_one(vendor, tmp_path):
     with pytest.raises(FedsealError, match="no earlier release"):
         vendor.issue(model(tmp_path, 0), to=(), to_last=True)
