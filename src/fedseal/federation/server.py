@@ -281,7 +281,7 @@ class Server:
         unregistered = self._unregistered(range(self.clients) if client is None else [client])
         if client is not None and unregistered:
             refuse_unregistered(client)
-        weights = self.weights if client is None else self.model_for(int(client))
+        weights = self.weights if client is None else self.model_for(int(client), is_sent=True)
         lacks = bool(self._lacking_frozen) if client is None else client in self._lacking_frozen
         frozen = self.frozen.weights if lacks else {}
         return Broadcast(self.round, weights | frozen, last, unregistered)
@@ -293,13 +293,14 @@ class Server:
     def sends_own_models(self) -> bool:
         return self.fingerprints is not None or self.half.sends_own_models
 
-    def model_for(self, client: int) -> Weights:
+    def model_for(self, client: int, is_sent: bool = False) -> Weights:
         """With fingerprints, the copy is on record before it is returned."""
         weights = self.half.model_for(client)
         if self.fingerprints is None:
             return weights
         self._given_copies.add(client)
-        return self.fingerprints.issue(weights, self.recipient(client), self.round + 1)
+        recipient = self.recipient(client)
+        return self.fingerprints.issue(weights, recipient, self.round + 1, list_again=is_sent)
 
     def receive(self, upload: Upload) -> None:
         if not isinstance(upload.client, Integral) or not 0 <= upload.client < self.clients:

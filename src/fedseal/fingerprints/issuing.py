@@ -101,6 +101,7 @@ class Fingerprinter:
         round: int | None = None,
         *,
         label: str | None = None,
+        list_again: bool = True,
     ) -> Weights:
         """Makes the recipient's own copy, and records the delivery.
 
@@ -109,6 +110,8 @@ class Fingerprinter:
             to: The recipient's name.
             round: The number to record. By default it is the model's place in the record.
             label: The name of the release, which `fedseal.copies` lists.
+            list_again: Whether a copy that the recipient has already is listed as a re-send. Give
+                False to remake a copy that you will not send.
 
         Returns:
             The copy, with the names, shapes and types of `weights`.
@@ -121,7 +124,8 @@ class Fingerprinter:
         with self._keeper.locked():
             hashed = self._hashed(weights)
             model = self._model_for(recipient, hashed, self._frozen_in(weights))
-            self._keeper.add_delivery([model], recipient, round=round, label=label)
+            if list_again or recipient not in model.recipients:
+                self._keeper.add_delivery([model], recipient, round=round, label=label)
         marked = marked_tensors(weights, model.marking, self._keeper.secret_of(recipient))
         copy_bytes = sum(tensor.nbytes for tensor in marked.values())
         if (len(hashed.copies) + 1) * copy_bytes <= _CACHED_COPIES_BYTES:

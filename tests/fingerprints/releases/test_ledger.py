@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 from release_support import files_in, fill, weights
-from support import ROOT, cli
+from support import ROOT, cli, run
 
 import fedseal
 from fedseal import FedsealError, Fingerprinter
@@ -64,6 +64,15 @@ def test_tensors_are_listed_by_round_and_a_repeatable_experiment_has_no_times(tm
     assert first.time and not first.files and not first.is_resend
     (only,) = fedseal.copies(tmp_path / "experiment")
     assert only.time is None and only.models == first.models
+
+
+def test_a_federation_lists_one_delivery_for_each_client_and_round(tmp_path):
+    real = {"fingerprint.enabled": True, "scheme.research_keys": False}
+    run(tmp_path, real, {"model.name": "mlp", "model.width": 64, "federation.clients": 2})
+    ledger = fedseal.copies(tmp_path)
+    expected = [(number, f"client-{client}") for number in (1, 2, 3) for client in (0, 1)]
+    assert [(d.round, d.recipient) for d in ledger] == expected
+    assert all(d.time and not d.is_resend for d in ledger)
 
 
 def test_a_stored_ledger_is_listed_whole_and_its_claim_states_the_delivery():
