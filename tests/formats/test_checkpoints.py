@@ -188,13 +188,13 @@ def test_eight_bits_are_read_with_their_scales(file):
     (found,) = open_suspect(file).copies(floats)
     error = (found["fc.weight"] - floats["fc.weight"]).norm() / floats["fc.weight"].norm()
     assert error < (0.03 if "fp8" in file.name else 0.005)
+    assert torch.equal(found.ranges("fc.weight")(500, 700), found["fc.weight"].flatten()[500:700])
 
 
-@pytest.mark.parametrize("file", sorted(QUANTISED.glob("*packed*")), ids=lambda f: f.stem)
-def test_packed_weights_could_not_be_checked(mark_in, file):
+def test_an_unknown_packing_could_not_be_checked(mark_in):
     own, _ = mark_in(load_file(QUANTISED / "floats.safetensors"), "fc.weight")
-    with pytest.raises(CannotCheck, match="fewer than 8 bits"):
-        fedseal.verify(file, own)
+    with pytest.raises(CannotCheck, match="packed in a way that fedseal does not read"):
+        fedseal.verify(QUANTISED / "quanto-packed.safetensors", own)
 
 
 def test_scales_are_neither_missed_nor_applied_to_plain_floats(mark_in, tmp_path):

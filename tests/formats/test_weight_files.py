@@ -95,7 +95,7 @@ def test_a_pickle_runs_no_code(robwe, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    with pytest.raises(CannotCheck, match="Python objects"):
+    with pytest.raises(CannotCheck, match="no named tensors"):
         fedseal.verify(stored(tmp_path, "trap.pt", {"model": Payload()}), key(robwe))
     assert not (tmp_path / "ran").exists()
 

@@ -25,6 +25,10 @@ _COMPLETE_RECORD = (
     "If a recipient sent a trained copy back, later models hold a part of its fingerprint. The "
     "test allows for the models in the claim, and relies on the claimant to have attached them all."
 )
+_IN_THE_BASE = (
+    "It lies in the base under the adapter. So that base came from the copy, and this says nothing "
+    "about who made the adapter."
+)
 _RESEARCH = "the secret is a research one, which anyone can derive"
 _PICKED = "its answers or prompts were supplied, and could have been picked to suit"
 _OTHER_MODELS = "it needs other models than the one that seeded the offset, which could be shaped"
@@ -189,7 +193,7 @@ class LeakGrounds(Grounds):
         else:
             headline = f"VERIFIED: {suspect} carries the fingerprint of {names}."
         needs = f"A verdict needs {THRESHOLD:g} or less, and a conclusive one {CONCLUSIVE:g}."
-        notes = cautions(case.subject.examination(None, None))
+        notes = [*case.subject.suspect.changes, *cautions(case.subject.examination(None, None))]
         if len(self.attached()) > 1:
             notes.insert(0, _COMPLETE_RECORD)
         return Outcome(
@@ -220,6 +224,11 @@ class LeakGrounds(Grounds):
                 line += f" The public model could not be read in the suspect's place: {error}"
             else:
                 chances = (chance_of(score) for score in (z, found.scores[copy.recipient]))
+                is_proven = corrected(chance_of(found.scores[copy.recipient]), tries) <= CONCLUSIVE
+                # An adapter's base is a part of the suspect. But a weak fit to a public model can
+                # be found by search, and must not be turned against whoever adapts that model.
+                if case.subject.suspect.is_adapter and is_proven and not self.research:
+                    return p_value, True, f"{line} {_IN_THE_BASE}"
                 if explained_by_base(*(corrected(chance, found.tries) for chance in chances)):
                     return p_value, False, f"{line} The public model shows it too."
         return p_value, holds, line

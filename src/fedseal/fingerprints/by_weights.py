@@ -33,7 +33,7 @@ def trace_weights(suspect: Suspect, history: History) -> Trace:
         if readings.gaps or not found.scores:
             raise CannotCheck(next(iter(readings.gaps), "The suspect has no fingerprinted layer."))
     found = with_conclusiveness(found, history, _single_model_scores(suspect, history, found))
-    notes, unchecked = list(found.notes), [*readings.gaps, *readings.limits]
+    notes, unchecked = [*suspect.changes, *found.notes], [*readings.gaps, *readings.limits]
     if readings.undone:
         notes.insert(0, f"A disguise was undone first: {', '.join(readings.undone)}.")
     unchecked += _sampled(history)

@@ -15,7 +15,7 @@ from typing import IO
 from torch import Tensor
 
 from fedseal.errors import CannotCheck, first_line
-from fedseal.formats.files.archives import require_modest_expansion
+from fedseal.formats.files.archives import ModestTarInfo, require_modest_expansion
 from fedseal.formats.files.file_format import Header
 from fedseal.formats.files.table import known_format_of, read_file, weight_suffixes
 from fedseal.formats.folders import (
@@ -25,6 +25,8 @@ from fedseal.formats.folders import (
     read_with_settings,
     shards_of,
 )
+from fedseal.formats.lazy_weights import LazyTensor
+from fedseal.formats.meta_shards import is_meta_shard
 from fedseal.formats.stored_model import StoredModel
 
 MAX_FILES = 256
@@ -34,7 +36,7 @@ _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\x00")  # gzip, bzip2 and xz
 # Such a file is likely to hold weights, so that it leaves a doubt if it cannot be read.
 _LIKELY_WEIGHTS = (
     INDEX,
-    *(".h5", ".hdf5", ".keras", ".msgpack", ".ot", ".gguf", ".tflite", ".pb", ".mlmodel"),
+    *(".h5", ".hdf5", ".keras", ".msgpack", ".ot", ".ggml", ".tflite", ".pb", ".mlmodel"),
     *(".distcp", ".pkl", ".data-00000-of-00001", ".7z", ".rar", ".zip", ".tar", ".gz", ".zst"),
 )
 
@@ -45,7 +47,8 @@ def read_model(path: Path, has_base: bool = False) -> StoredModel:
         return _read_folder(path)
     if _is_packed_folder(path):
         return _read_packed_folder(path)
-    if path.name.endswith(INDEX) or (has_base and path.stem == "adapter_model"):
+    needs_settings = is_meta_shard(path) or (has_base and path.stem == "adapter_model")
+    if path.name.endswith(INDEX) or needs_settings:
         return _read([path], nesting=0)
     return read_file(path)
 
@@ -65,6 +68,8 @@ def _read_folder(folder: Path, nesting: int = 0) -> StoredModel:
             other = _read([file], nesting)
         except CannotCheck as error:
             damaged[file] = str(error)
+            continue
+        if known.issuperset(other.files):  # a manifest only names files
             continue
         known.update(other.files)
         found.doubts += other.doubts
@@ -146,18 +151,20 @@ def _read_packed_folder(path: Path, nesting: int = 0) -> StoredModel:
             raise CannotCheck(str(error).replace(unpacked.name, str(path))) from None
         raise CannotCheck(f"{path} cannot be unpacked ({first_line(error)}).") from None
     for model in (found, *found.others):
-        model.entries = {
-            name: replace(entry, read=partial(_read_from, unpacked, entry.read))
-            for name, entry in model.entries.items()
-        }
+        model.entries = {name: _keeping(unpacked, entry) for name, entry in model.entries.items()}
         model.files, model.place = [path], model.place.replace(unpacked.name, str(path))
         model.doubts = [doubt.replace(unpacked.name, str(path)) for doubt in model.doubts]
     return found
 
 
-def _read_from(_folder: TemporaryDirectory[str], read: Callable[[], Tensor]) -> Tensor:
-    """Taking the folder as an argument stops it from being deleted while the tensor exists."""
-    return read()
+def _keeping(folder: TemporaryDirectory[str], entry: LazyTensor) -> LazyTensor:
+    """The folder is deleted once nothing refers to it, so each of the tensor's readers does."""
+
+    def read(_folder: TemporaryDirectory[str], own: Callable[..., Tensor], *bounds: int) -> Tensor:
+        return own(*bounds)
+
+    read_range = partial(read, folder, entry.read_range) if entry.read_range else None
+    return replace(entry, read=partial(read, folder, entry.read), read_range=read_range)
 
 
 def _unpack(path: Path, folder: Path) -> None:
@@ -182,7 +189,9 @@ def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
             for info in (info for info in zipped.infolist() if not info.is_dir()):
                 yield info.filename, info.file_size, zipped.open(info)
         return
-    with tarfile.open(path, "r|*") as archive:
-        for member in archive:
+    with tarfile.open(path, "r|*", tarinfo=ModestTarInfo) as archive:
+        for count, member in enumerate(archive):
+            if count > 2 * _MAX_MEMBERS:
+                raise CannotCheck(f"{path} holds over {_MAX_MEMBERS} files. Unpack its models.")
             if member.isfile() and (content := archive.extractfile(member)):
                 yield member.name, member.size, content

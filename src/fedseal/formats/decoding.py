@@ -56,7 +56,7 @@ def decoded(stored: Entries, config: Mapping[str, Any]) -> Entries:
             if parts[0] == name and all(part in entries for part in parts):
                 entries[effective_name(name)] = _joined(join, [entries[part] for part in parts])
     if not entries:
-        raise CannotCheck("The file holds no named tensors. Give a model's state_dict().")
+        raise CannotCheck("The file holds no named tensors, so it is not a model.")
     return entries
 
 

@@ -4,10 +4,12 @@ from pathlib import Path
 
 from fedseal.errors import CannotCheck
 from fedseal.formats.files.table import read_file, weight_suffixes
+from fedseal.formats.meta_shards import is_meta_shard, read_meta_shards
 from fedseal.formats.stored_model import StoredModel, read_settings
 from fedseal.models.lora import is_in_adapted_layer
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_META_CONFIG = "params.json"
 INDEX = ".index.json"
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _WHOLE_MODELS = (
@@ -65,15 +67,17 @@ def read_with_settings(files: list[Path]) -> StoredModel:
     for file in files:
         shards = shards_of(file)
         model.files += [] if shards == [file] else [file]
-        for shard in map(read_file, shards):
+        for shard in map(read_meta_shards if is_meta_shard(file) else read_file, shards):
             if hidden := {n: e for n, e in model.entries.items() if n in shard.entries}:
                 model.others.append(StoredModel(hidden, place=str(files[0])))
             model.entries |= shard.entries
             model.about |= shard.about
             model.files += shard.files
     is_adapter = files[-1].stem == "adapter_model" or any(map(is_in_adapted_layer, model.entries))
-    for name, settings in ((CONFIG, model.config), (ADAPTER_CONFIG, model.adapter_config)):
-        if (path := files[0].with_name(name)).exists() and (name == CONFIG or is_adapter):
+    is_metas = files[0].name.startswith("consolidated") and not files[0].with_name(CONFIG).exists()
+    config = _META_CONFIG if is_metas else CONFIG
+    for name, settings in ((config, model.config), (ADAPTER_CONFIG, model.adapter_config)):
+        if (path := files[0].with_name(name)).exists() and (name == config or is_adapter):
             settings |= read_settings(path)
             model.files.append(path)
     return model

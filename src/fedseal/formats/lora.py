@@ -44,7 +44,11 @@ def adapter_updates(weights: LazyWeights, reference: Shapes) -> list[LazyWeights
     pairs = lora_pairs(reference, ALL_SPELLINGS)
     updates = [
         {
-            pair.a: LazyTensor(pair.update_shape(reference), partial(_product, copy, pair))
+            pair.a: LazyTensor(
+                pair.update_shape(reference),
+                partial(_product, copy, pair),
+                doubt=copy.entries[pair.b].doubt,
+            )
             for pair in pairs
             if pair.a in copy and pair.b in copy and copy.shapes[pair.a] and copy.shapes[pair.b]
             if pair.update_shape(copy.shapes) == pair.update_shape(reference)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,10 +16,11 @@ from fedseal.formats.adapter_settings import (
     scale_of,
     token_rows,
 )
-from fedseal.formats.lazy_weights import Entries, LazyTensor, LazyWeights
+from fedseal.formats.lazy_weights import Entries, LazyTensor, LazyWeights, have_same_values
 from fedseal.formats.lora import is_transposed, models_with
 from fedseal.formats.matching import OFTEN_TIED
 from fedseal.formats.names import plain_name
+from fedseal.formats.rearranging import rows_of
 from fedseal.models.lora import (
     KOHYA,
     PEFT_PREFIX,
@@ -137,7 +139,9 @@ class _Merge:
             scale = 1.0
         else:
             scale = scale_of(self._settings, layer, a[0], f"{layer}.lora_E" in own)
-        self._change(name, partial(_with_product, own, pair, transposed, scale))
+        self._change(name, partial(_with_product, own, pair, transposed, scale), not transposed)
+        if doubt := own.entries[pair.b].doubt:
+            self._entries[name] = replace(self._entries[name], doubt=doubt)
         if (bias := f"{layer}.lora_B.bias") in own:
             self._change(f"{layer}.bias", lambda frozen: frozen + scale * own[bias].float())
 
@@ -152,19 +156,27 @@ class _Merge:
                 lambda frozen: frozen.index_copy(0, index, own[layer + TRAINED_TOKENS].float()),
             )
 
-    def _change(self, name: str, change: Callable[[Tensor], Tensor]) -> None:
-        """A tensor that is tied to this one changes with it."""
+    def _change(self, name: str, change: Callable[..., Tensor], by_rows: bool = False) -> None:
+        """A tensor that is tied to this one changes with it.
+
+        With `by_rows`, `change` can also be given some rows, and the number of the first.
+        """
         if name not in self._entries:
             raise _DoesNotFit(name)
         before = self._entries[name]
         after = LazyTensor(before.shape, lambda: change(before.read().float()), doubt=before.doubt)
+        if by_rows and before.read_range and len(before.shape) == 2:
+
+            def read_rows(start: int, stop: int) -> Tensor:
+                return change(rows_of(before, start, stop).float(), start)
+
+            after = replace(LazyTensor.from_rows(before.shape, read_rows), doubt=before.doubt)
         others = filter(OFTEN_TIED.search, self._frozen) if OFTEN_TIED.search(name) else ()
         for tied in [name, *(other for other in others if self._are_tied(name, other))]:
             self._entries[tied] = after
 
     def _are_tied(self, name: str, other: str) -> bool:
-        first, second = self._frozen[name], self._frozen[other]
-        return first.shape == second.shape and torch.equal(first.read(), second.read())
+        return have_same_values(self._frozen[name], self._frozen[other])
 
 
 def _under_names_of(base: LazyWeights, adapter: Entries) -> Entries:
@@ -182,12 +194,18 @@ def _under_names_of(base: LazyWeights, adapter: Entries) -> Entries:
 
 
 def _with_product(
-    adapter: LazyWeights, pair: LoraPair, transposed: bool, scale: float, frozen: Tensor
+    adapter: LazyWeights,
+    pair: LoraPair,
+    transposed: bool,
+    scale: float,
+    frozen: Tensor,
+    start: int = 0,
 ) -> Tensor:
     a, b = (adapter[name].flatten(1).float() for name in (pair.a, pair.b))
+    rows = slice(None) if transposed else slice(start, start + len(frozen))
     if (sizes := adapter.get(f"{pair.layer}.lora_E")) is not None:  # AdaLoRA
         a = a * sizes.float().view(-1, 1)
-    matrix = (frozen.T if transposed else frozen.flatten(1)) + scale * (b @ a)
+    matrix = (frozen.T if transposed else frozen.flatten(1)) + scale * (b[rows] @ a)
     if (magnitude := adapter.get(f"{pair.layer}.lora_magnitude_vector")) is not None:  # DoRA
-        matrix *= magnitude.float().view(-1, 1) / matrix.norm(dim=1, keepdim=True)
+        matrix *= magnitude.float().view(-1, 1)[rows] / matrix.norm(dim=1, keepdim=True)
     return matrix.T if transposed else matrix.view(frozen.shape)

@@ -12,6 +12,8 @@ _WRAPPERS = {  # DDP, Opacus, torch.compile, FSDP, activation checkpointing
     "_fsdp_wrapped_module",
     "_checkpoint_wrapped_module",
 }
+IN_LAYER = re.compile(r"((?:.*?\.)?(?:layers?|blocks?|h))\.(\d{1,4})\.(.*)")
+"""The stack, the number and the rest of a name within a transformer's layer."""
 _OLD_LAYER_NORM = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 # transformers 5 names the layers of many vision models anew, and saves them under the old names.
 _RENAMED = {

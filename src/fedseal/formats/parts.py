@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import islice
 
-from fedseal.formats.names import flat_name, suffixes
+from fedseal.formats.names import IN_LAYER, flat_name, suffixes
 from fedseal.models.layout import Shapes
 
 _DEEPEST_PART = 5
@@ -26,7 +26,8 @@ def parts_in(present: Shapes, wanted: Shapes) -> Parts:
     holders = defaultdict(list)
     for name, shape in present.items():
         for prefix, rest in islice(suffixes(flat_name(name)), _DEEPEST_PART):
-            if "." in rest or not prefix:
+            # A layer that the reference lacks was stacked on, and is no copy of each of its own.
+            if ("." in rest or not prefix) and not IN_LAYER.fullmatch(prefix):
                 holders[rest, shape].append((prefix, name))
     # For a prefix in the reference and one in the suspect, the names that then correspond.
     matches: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedseal.formats.lazy_weights import Entries, LazyTensor
+from fedseal.formats.packed import unpacked
+from fedseal.formats.rearranging import rows_of
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,14 @@ _FORMS = (
     _Form("weight", "SCB", unit=1 / 127),  # bitsandbytes
     _Form("weight._data", "weight._scale"),  # quanto
     _Form("_weight_qdata", "_weight_scale", "_weight_zero_point"),  # torchao
+    _Form("weight.qdata", "weight.scale", "weight.zero_point"),  # torchao, in a pickle
 )
 _PACKED = ("qweight", "weight_packed", "weight.absmax", "weight._data._data")
 _USUAL_BLOCK = 128
 
 
 def dequantised(entries: Entries, config: Mapping[str, Any]) -> Entries:
+    entries = unpacked(entries, config)
     found = dict(entries)
     for name, entry in entries.items():
         for form in _FORMS:
@@ -43,9 +46,9 @@ def dequantised(entries: Entries, config: Mapping[str, Any]) -> Entries:
                 del found[name]
                 scale, zero = found.pop(layer + form.scale), found.pop(layer + form.zero, None)
                 restored = scaled(entry, scale, zero, form.unit, _block(config))
-                found[f"{layer}weight"] = replace(
-                    restored, read=partial(_if_narrow, entry, restored)
-                )
+                # A model that was calibrated but not yet converted has scales beside plain floats.
+                is_plain = not entry.integer and entry.dtype and entry.dtype.itemsize > 1
+                found[f"{layer}weight"] = entry if is_plain else restored
                 break
     packed = next((name for name in found if name.endswith(_PACKED)), None)
     for name, entry in found.items():
@@ -54,15 +57,12 @@ def dequantised(entries: Entries, config: Mapping[str, Any]) -> Entries:
         ):
             doubt = f"{name} holds integers, and their scales were not found."
             if packed:
-                doubt = f"{packed} is packed in fewer than 8 bits. Convert the model to floats."
+                doubt = (
+                    f"{packed} is damaged, or packed in a way that fedseal does not read. Convert "
+                    "the model to floats."
+                )
             found[name] = replace(entry, doubt=doubt)
     return found
-
-
-def _if_narrow(stored: LazyTensor, restored: LazyTensor) -> Tensor:
-    """A model that was calibrated but not yet converted has scales beside its plain floats."""
-    values = stored.read()
-    return values if values.is_floating_point() and values.element_size() > 1 else restored.read()
 
 
 def _block(config: Mapping[str, Any]) -> Any:
@@ -77,25 +77,32 @@ def scaled(
     unit: float = 1,
     block: Any = None,
 ) -> LazyTensor:
-    def read() -> Tensor:
-        weight = values.read().float()
+    def restored(stored: Tensor, start: int) -> Tensor:
+        weight, rows = stored.float(), slice(start, start + len(stored) if stored.ndim else None)
         if zero:
-            weight = weight - _spread(zero.read(), weight.shape, block)
-        return weight * (unit * _spread(scale.read(), weight.shape, block))
+            weight = weight - _spread(zero.read(), values.shape, block, rows)
+        return weight * (unit * _spread(scale.read(), values.shape, block, rows))
 
-    return LazyTensor(values.shape, read)
+    def read_rows(start: int, stop: int) -> Tensor:
+        return restored(rows_of(values, start, stop), start)
+
+    if values.read_range and len(values.shape) == 2 and values.size:
+        return LazyTensor.from_rows(values.shape, read_rows, dtype=torch.float32)
+    return LazyTensor(values.shape, lambda: restored(values.read(), 0))
 
 
-def _spread(scale: Tensor, shape: torch.Size, block: Any) -> Tensor:
-    """One value for the tensor, each row, or each block, in a shape that broadcasts."""
+def _spread(scale: Tensor, shape: tuple[int, ...], block: Any, rows: slice) -> Tensor:
+    """One value for the tensor, each row, or each block, in a shape that broadcasts to the rows."""
     scale = scale.float()
     if scale.numel() == 1:
         return scale.reshape(())
     scale = scale.reshape(*scale.shape, *[1] * (len(shape) - scale.ndim))
     for axis, (count, size) in enumerate(zip(scale.shape, shape, strict=True)):
-        if count not in (1, size):
-            length = block[axis] if block else _USUAL_BLOCK if size % count else size // count
+        if count != 1:
+            length = _USUAL_BLOCK if size % count else size // count
+            length = block[axis] if block and count != size else length
             if -(-size // length) != count:
                 raise ValueError(f"{count} scales do not cover {size} values")
-            scale = scale.index_select(axis, torch.arange(size) // length)
+            places = torch.arange(size)[slice(None) if axis else rows]
+            scale = scale.index_select(axis, places // length)
     return scale

@@ -12,7 +12,8 @@ from fedseal.formats.lazy_weights import Entries
 from fedseal.progress import advance, stage
 from fedseal.storage import read_bytes
 
-MAX_SETTINGS_BYTES = 64 << 20
+MAX_SETTINGS_BYTES = 32 << 20
+_MAX_SETTINGS_VALUES = 1 << 20
 _BYTES_HASHED_AT_ONCE = 1 << 18
 
 
@@ -43,8 +44,15 @@ def damaged(path: Path, error: Exception) -> CannotCheck:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    return settings_in(read_bytes(path, "settings file", MAX_SETTINGS_BYTES), path)
+
+
+def settings_in(content: bytes, path: Path) -> dict[str, Any]:
+    """Each value takes many times its bytes in memory, so they are counted first."""
+    if sum(map(content.count, (b",", b"[", b"{"))) > _MAX_SETTINGS_VALUES:
+        raise CannotCheck(f"{path} is damaged: it has over {_MAX_SETTINGS_VALUES:,} settings.")
     try:
-        settings = json.loads(read_bytes(path, "settings file", MAX_SETTINGS_BYTES))
+        settings = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise CannotCheck(f"{path} is damaged: it is not JSON ({error}).") from None
     if not isinstance(settings, dict):

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+from torch import Tensor
+
 from fedseal.errors import CannotCheck
 from fedseal.formats import lora
 from fedseal.formats.decoding import decoded
+from fedseal.formats.layouts import in_layout_of
 from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.formats.matching import (
     Copy,
@@ -16,6 +19,7 @@ from fedseal.formats.matching import (
 from fedseal.formats.merging import is_adapter, merged_models
 from fedseal.formats.names import plain_name
 from fedseal.formats.stored_model import StoredModel
+from fedseal.formats.surgery import restored
 
 
 class WeightSet:
@@ -26,7 +30,13 @@ class WeightSet:
         self.name, self._settings, self._doubts = name, stored.adapter_config, doubts
         self.weights = LazyWeights(decoded(stored.entries, stored.config))
         self.base: Sequence[WeightSet] = ()
-        self._checked = False
+        self.changes: list[str] = []
+        """What was found to have been done to the layers and the vocabulary, in sentences."""
+        self._config, self._checked = stored.config, False
+
+    @property
+    def is_adapter(self) -> bool:
+        return is_adapter(self.weights, self._settings)
 
     def checked(self) -> LazyWeights:
         """The weights, of which none is NaN."""
@@ -38,7 +48,7 @@ class WeightSet:
     def merged(self) -> list[LazyWeights]:
         """Each whole model that an adapter makes of its base. Other weights stay as they are."""
         weights = self.checked()
-        if not is_adapter(weights, self._settings):
+        if not self.is_adapter:
             return [weights]
         return merged_models(self.name, weights, self._settings, [one.weights for one in self.base])
 
@@ -52,10 +62,11 @@ class WeightSet:
                 models = self.merged()
             except CannotCheck as error:  # a head or frozen weights may lie beside the adapter
                 unmerged = error
-        found, causes = [], []
+        found, causes, wanted = [], [], shapes_of(reference)
         for weights in models:
             try:
-                found += find_copies(weights, reference, partial=partial, any_shape=any_shape)
+                laid_out = LazyWeights(in_layout_of(wanted, weights.entries, self._config))
+                found += find_copies(laid_out, reference, partial=partial, any_shape=any_shape)
             except CannotCheck as error:
                 doubts = [entry.doubt for entry in weights.entries.values() if entry.doubt]
                 causes.append(CannotCheck(f"{error} {doubts[0]}") if doubts else error)
@@ -67,7 +78,21 @@ class WeightSet:
             beside = [name for name in found[0].everything if is_adapter([name], {})]
             if partial or any(name.startswith(f"{one}.") for name in beside for one in layers):
                 self._doubts.append(str(unmerged))
-        return found
+        return self._restored(found, reference) if partial and not any_shape else found
+
+    def _restored(self, copies: list[Copy], reference: Reference) -> list[Copy]:
+        """Puts layers and tokens back where they were, which needs the reference's values."""
+        if not isinstance(reference, LazyWeights):
+            tensors = {name: one for name, one in reference.items() if isinstance(one, Tensor)}
+            if len(tensors) < len(reference):
+                return copies
+            reference = LazyWeights.of(tensors)
+        found = []
+        for copy in copies:
+            restoration = restored(copy.everything.entries, reference)
+            self.changes += [change for change in restoration.changes if change not in self.changes]
+            found += [Copy(model, reference.shapes, False) for model in restoration.models]
+        return [copy for copy in found if copy] or copies
 
     def lora_updates(self, reference: Reference) -> list[LazyWeights]:
         """B @ A for the reference's pairs, by the name of A, up to a positive scale.
@@ -77,7 +102,7 @@ class WeightSet:
         weights, shapes = self.checked(), shapes_of(reference)
         updates = lora.adapter_updates(weights, shapes)
         whole = lora.adapted_layers(weights, shapes)
-        self._note_doubts(whole)
+        self._note_doubts([*updates, *whole])
         if whole and self.base:
             bases = [b for one in self.base for b in lora.adapted_layers(one.weights, shapes)[:1]]
             if not bases:

@@ -101,6 +101,18 @@ class Suspect:
         """Each model in the suspect, under the reference's names. Each is one try."""
         return self.from_each_set(lambda one: one.copies(reference, partial, any_shape))
 
+    @property
+    def changes(self) -> list[str]:
+        """What the checks so far have found was done to its layers and tokens, in sentences."""
+        if len(self._sets) == 1:
+            return self._sets[0].changes
+        return [f"{one.name}: {change}" for one in self._sets for change in one.changes]
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it is only a change to a base, which it needs in order to be a model."""
+        return any(one.is_adapter for one in self._sets)
+
     def add_doubt(self, doubt: str) -> None:
         """Records a reason why a mark could have been missed."""
         self._doubts.append(doubt)

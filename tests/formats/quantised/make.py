@@ -65,7 +65,6 @@ def by_compressed_tensors(name, form, **options):
 if __name__ == "__main__":
     save("floats", model().state_dict())
     by_bitsandbytes("bitsandbytes-int8", bnb.nn.Linear8bitLt(64, 16, has_fp16_weights=False))
-    by_bitsandbytes("bitsandbytes-packed", bnb.nn.Linear4bit(64, 16, quant_type="nf4"))
     by_quanto("quanto-int8", quanto.qint8)
     by_quanto("quanto-fp8", quanto.qfloat8)
     by_quanto("quanto-packed", quanto.qint4)
@@ -75,4 +74,3 @@ if __name__ == "__main__":
     by_compressed_tensors(
         "compressed-fp8", "float-quantized", type="float", strategy="block", block_structure=[8, 16]
     )
-    by_compressed_tensors("compressed-packed", "pack-quantized", num_bits=4, group_size=32)

@@ -1,16 +1,16 @@
-"""What the formats that are zip archives share."""
+"""Limits on zip and tar archives, whose libraries believe the sizes that a file states."""
 
+import io
+import tarfile
 from pathlib import Path
 from typing import Any
-from zipfile import ZipFile
-
-import torch
-from torch import Tensor
+from zipfile import ZipFile, ZipInfo
 
 from fedseal.errors import CannotCheck
-from fedseal.formats.lazy_weights import LazyTensor
 
 _MAX_EXPANSION = 200
+_MAX_DIRECTORY_BYTES = 32 << 20
+_MAX_TAR_HEADER_BYTES = 1 << 20
 
 
 def require_modest_expansion(path: Path, expanded: int) -> None:
@@ -18,16 +18,22 @@ def require_modest_expansion(path: Path, expanded: int) -> None:
         raise CannotCheck(f"{path} expands to {expanded >> 20} MB, which no weights do.")
 
 
-def strided_member(path: Path, member: str, dtype: Any, offset: int, size: Any, stride: Any) -> Any:
-    """A lazy tensor on the bytes of one member. None if it is empty, or of an unknown type."""
+def zip_members(path: Path) -> list[ZipInfo]:
+    with _ShortReads(io.FileIO(path)) as file, ZipFile(file) as archive:
+        return archive.infolist()
 
-    def read() -> Tensor:
-        with ZipFile(path) as archive:
-            values = torch.frombuffer(bytearray(archive.read(member)), dtype=dtype)
-        if torch.Size(size).numel() > len(values):
-            raise ValueError("its shape needs more values than the file holds")
-        return values.as_strided(size, stride, offset)
 
-    if not isinstance(dtype, torch.dtype) or 0 in size:
-        return None
-    return LazyTensor(tuple(map(int, size)), read, not dtype.is_floating_point)
+class _ShortReads(io.BufferedReader):
+    def read(self, size: int | None = -1) -> bytes:
+        if size and size > _MAX_DIRECTORY_BYTES:
+            raise ValueError(f"its list of members has over {_MAX_DIRECTORY_BYTES >> 20} MB")
+        return super().read(size)
+
+
+class ModestTarInfo(tarfile.TarInfo):
+    """A long name or an extended header is read whole, so its size is checked first."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:  # tarfile's hook for subclasses
+        if not self.isfile() and self.size > _MAX_TAR_HEADER_BYTES:
+            raise ValueError(f"a header has over {_MAX_TAR_HEADER_BYTES >> 20} MB")
+        return super()._proc_member(archive)  # type: ignore[misc]

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,10 @@ from torch import Tensor
 from fedseal.errors import CannotCheck
 from fedseal.formats.files.file_format import FileFormat, Header, Loaded, Metadata, Writer
 from fedseal.formats.files.mapped_storages import MappedStorages
-from fedseal.formats.lazy_weights import in_memory
+from fedseal.formats.files.pickled_tensors import as_array, load_archive, load_stream
+from fedseal.formats.files.pickles import Instance
+from fedseal.formats.lazy_weights import LazyTensor, in_memory
+from fedseal.formats.limits import MAX_NAME_LENGTH, MAX_TENSORS
 from fedseal.formats.stored_model import StoredModel, damaged
 
 _PICKLED_MAGIC_NUMBER = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # opens files from before torch 1.6
@@ -25,7 +29,7 @@ _MAX_DEPTH = 32
 MOST_BYTES_LOADED = 16 << 20
 _PACKED = "._packed_params._packed_params"  # torch's quantised Linear
 
-# What checkpoints keep beside the weights: options, scores, paths and dates.
+# What a checkpoint that is copied may keep beside the weights: options, scores, paths and dates.
 _RECORDS = [
     f"{module}.{name}"
     for module, names in {
@@ -47,32 +51,21 @@ _RECORDS = [
 ]
 
 
-class Ignored:
-    """Stands in for an object in a pickle, and does nothing with what it is given."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.state = None
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-def _load(path: Path, *, keep_records: bool = False, storages: Any = None) -> Any:
-    """`keep_records` is for the user's own file: NumPy's classes are unsafe with a stranger's."""
+def load_own(path: Path, storages: Any = None) -> Any:
+    """This is for the user's own file, since NumPy's classes are unsafe with a stranger's."""
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            mapped = file.peek(2).startswith(b"PK") and (bool(storages) or not keep_records)
-            allowed = _real_records() if keep_records else [(Ignored, name) for name in _RECORDS]
-            with torch.serialization.safe_globals(allowed):
+            mapped = file.peek(2).startswith(b"PK") and bool(storages)
+            with torch.serialization.safe_globals(_real_records()):
                 return torch.load(
                     path if mapped else file, storages or "cpu", weights_only=True, mmap=mapped
                 )
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL ([\w.]{1,100})", str(error))
         raise CannotCheck(
-            f"{path} is not a weights file, or holds Python objects that only running its code "
-            f"could load{f' ({named[1]})' if named else ''}. Save the model's state_dict(), best "
-            "as safetensors."
+            f"{path} holds Python objects{f' ({named[1]})' if named else ''} that fedseal cannot "
+            "write into a copy. Where you train the model, save its state_dict(), best as "
+            "safetensors."
         ) from None
     except Exception as error:  # a damaged archive fails in many ways
         raise damaged(path, error) from None
@@ -87,33 +80,45 @@ def _real_records() -> list[Any]:
 
 
 def from_checkpoint(checkpoint: Any, *files: Path) -> StoredModel:
-    entries = {name: in_memory(tensor) for name, tensor in tensors_in(checkpoint).items()}
+    entries = {
+        name: tensor if isinstance(tensor, LazyTensor) else in_memory(tensor)
+        for name, tensor in tensors_in(checkpoint).items()
+    }
     return StoredModel(entries, list(files))
 
 
-def tensors_in(checkpoint: Any) -> dict[str, Tensor]:
+def tensors_in(checkpoint: Any) -> dict[str, Any]:
     """Every tensor under its path. Those in the usual place for a model come first, bare."""
     if isinstance(checkpoint, list | tuple) and all(map(_is_array, checkpoint)):
         checkpoint = {f"arr_{place}": array for place, array in enumerate(checkpoint)}
-    found: dict[str, Tensor] = {}
-    if isinstance(checkpoint, Mapping):
+    found: dict[str, Any] = {}
+    is_module = isinstance(checkpoint, Instance) and checkpoint.is_module
+    if isinstance(checkpoint, Mapping) and not is_module:
         for home in _USUAL_HOMES:
             if isinstance(checkpoint.get(home), Mapping):
-                found = dict(_walk(checkpoint[home], "", _MAX_DEPTH, set()))
+                found = _tensors_under(checkpoint[home])
             if found:
                 checkpoint = {name: value for name, value in checkpoint.items() if name != home}
                 break
-    others = dict(_walk(checkpoint, "", _MAX_DEPTH, set()))
+    others = _tensors_under(checkpoint)
     # A second model may lie at the top, under the same names.
     prefix = "checkpoint." if found.keys() & others.keys() else ""
     return found | {prefix + name: tensor for name, tensor in others.items()}
 
 
+def _tensors_under(node: Any) -> dict[str, Any]:
+    """It stops just past the limits on tensors and on names, for which a file is then refused."""
+    found = islice(_walk(node, "", _MAX_DEPTH, set()), MAX_TENSORS + 1)
+    return {name[: MAX_NAME_LENGTH + 1]: tensor for name, tensor in found}
+
+
 def _is_array(value: Any) -> bool:
-    return isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "fi")
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "fi"
+    return isinstance(value, Tensor | LazyTensor) or as_array(value) is not None
 
 
-def _walk(node: Any, prefix: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
+def _walk(node: Any, prefix: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
     # A pickle can refer to one container many times over, or to itself.
     if not (depth and isinstance(node, Mapping | list | tuple)) or id(node) in seen:
         return
@@ -126,6 +131,8 @@ def _walk(node: Any, prefix: str, depth: int, seen: set[int]) -> Iterator[tuple[
             yield from _walk(dict(zip(("weight", "bias"), value)), f"{layer}.", 1, set())
         elif not _is_array(value):
             yield from _walk(value, f"{prefix}{name}.", depth - 1, seen)
+        elif isinstance(value, LazyTensor | Instance):
+            yield f"{prefix}{name}", as_array(value) or value
         else:
             tensor = value if isinstance(value, Tensor) else torch.tensor(value.copy())
             if not (tensor.is_meta or tensor.is_complex()):
@@ -137,11 +144,7 @@ def _recognises(header: Header) -> bool:
 
 
 def _read(path: Path) -> StoredModel:
-    return from_checkpoint(_load(path), path)
-
-
-def load_own(path: Path, storages: MappedStorages | None = None) -> Any:
-    return _load(path, keep_records=True, storages=storages)
+    return from_checkpoint(load_archive(path) if Header(path).is_zip else load_stream(path), path)
 
 
 def _load_own(path: Path) -> Loaded:

@@ -1,6 +1,5 @@
 """The weights in an archive of torch.export. Its programs are never run."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,9 @@ from zipfile import ZipFile
 
 import torch
 
-from fedseal.formats.files.archives import strided_member
 from fedseal.formats.files.file_format import FileFormat, Header
-from fedseal.formats.stored_model import StoredModel
+from fedseal.formats.files.pickled_tensors import storage_in, strided
+from fedseal.formats.stored_model import MAX_SETTINGS_BYTES, StoredModel, settings_in
 
 _EXPORTED_TYPES = {
     4: torch.int32,
@@ -42,14 +41,17 @@ def _read(path: Path) -> StoredModel:
 
 
 def _weights(path: Path, archive: ZipFile, config: str) -> Iterator[tuple[str, Any]]:
-    for name, stored in json.loads(archive.read(config))["config"].items():
+    with archive.open(config) as file:
+        listed = settings_in(file.read(MAX_SETTINGS_BYTES), path)
+    for name, stored in listed["config"].items():
         if stored["use_pickle"]:
             continue
         meta = stored["tensor_meta"]
         size, stride = ([n["as_int"] for n in meta[part]] for part in ("sizes", "strides"))
         member = f"{config.rpartition('/')[0]}/{stored['path_name']}"
         dtype, offset = _EXPORTED_TYPES.get(meta["dtype"]), meta["storage_offset"]["as_int"]
-        if entry := strided_member(path, member, dtype, offset, size, stride):
+        storage = storage_in(path, archive.getinfo(member), dtype) if dtype else None
+        if storage and (entry := strided(storage, offset, size, stride)):
             yield name, entry
 
 

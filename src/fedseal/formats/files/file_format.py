@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from zipfile import ZipFile
 
 from torch import Tensor
 
-from fedseal.formats.files.archives import require_modest_expansion
+from fedseal.formats.files.archives import require_modest_expansion, zip_members
 from fedseal.formats.lazy_weights import LazyTensor
 from fedseal.formats.stored_model import StoredModel, cannot_read, damaged
 
@@ -34,8 +33,7 @@ class Header:
         if not self.is_zip:
             return []
         try:
-            with ZipFile(self.path) as archive:
-                members = archive.infolist()
+            members = zip_members(self.path)
         except Exception as error:  # a damaged archive fails in many ways
             raise damaged(self.path, error) from None
         require_modest_expansion(self.path, sum(member.file_size for member in members))

@@ -1,5 +1,6 @@
 """NumPy's .npz archives, in which Flower's users often save a model."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -36,9 +37,11 @@ def _arrays(path: Path, archive: ZipFile) -> Iterator[tuple[str, LazyTensor]]:
             shape, _, dtype = (header if old else np.lib.format.read_array_header_2_0)(file)
         if dtype.kind == "O":
             raise CannotCheck(
-                f"{path} holds Python objects that only running its code could load. "
-                "Save the arrays themselves: np.savez(path, *arrays)."
+                f"{path} holds Python objects in place of arrays. Do not load it: that would run "
+                "its maker's code. If you made it, save it as np.savez(path, *arrays)."
             )
+        if math.prod(shape) * dtype.itemsize > archive.getinfo(member).file_size:
+            raise ValueError(f"{member[:100]!r} needs more values than the file holds")
         if dtype.kind in "fiu":
             yield member[:-4], LazyTensor(shape, partial(read, member), dtype.kind != "f")
 

@@ -15,7 +15,7 @@ from fedseal.errors import FedsealError
 from fedseal.formats.files.file_format import FileFormat, Header, Loaded, Metadata, Writer
 from fedseal.formats.files.ranges import LocalFile, OpenFile, RangedFile, bytes_of, values_at
 from fedseal.formats.lazy_weights import Entries, LazyTensor, LazyWeights
-from fedseal.formats.stored_model import StoredModel, damaged
+from fedseal.formats.stored_model import MAX_SETTINGS_BYTES, StoredModel, damaged
 from fedseal.progress import advance
 from fedseal.storage import require_known_version
 
@@ -118,6 +118,8 @@ def _recognises(header: Header) -> bool:
 
 
 def _read(path: Path) -> StoredModel:
+    if int.from_bytes(LocalFile(path).read(0, _LENGTH_BYTES), "little") > MAX_SETTINGS_BYTES:
+        raise ValueError(f"its header has over {MAX_SETTINGS_BYTES >> 20} MB")
     metadata = _checked_metadata(path)
     stored = _entries(LocalFile(path), path)
     entries = {name: entry for name, entry in stored.items() if entry.dtype != torch.complex64}

@@ -7,14 +7,26 @@ from fedseal.errors import CannotCheck, FedsealError
 from fedseal.formats.files.checkpoint import CHECKPOINT
 from fedseal.formats.files.exported_program import EXPORTED_PROGRAM
 from fedseal.formats.files.file_format import FileFormat, Header
+from fedseal.formats.files.gguf_file import GGUF
 from fedseal.formats.files.numpy_archive import NUMPY_ARCHIVE
+from fedseal.formats.files.ollama_manifest import OLLAMA_MANIFEST
 from fedseal.formats.files.onnx_graph import ONNX
 from fedseal.formats.files.safetensors_file import SAFETENSORS
 from fedseal.formats.files.torchscript import TORCHSCRIPT
+from fedseal.formats.limits import require_plausible
 from fedseal.formats.stored_model import StoredModel, damaged
 
 # The first that recognises a file reads it. TorchScript has all the members of a checkpoint.
-FORMATS = [SAFETENSORS, TORCHSCRIPT, EXPORTED_PROGRAM, CHECKPOINT, NUMPY_ARCHIVE, ONNX]
+FORMATS = [
+    SAFETENSORS,
+    GGUF,
+    OLLAMA_MANIFEST,
+    TORCHSCRIPT,
+    EXPORTED_PROGRAM,
+    CHECKPOINT,
+    NUMPY_ARCHIVE,
+    ONNX,
+]
 
 _GIT_LFS_POINTER = b"version https://git-lfs"
 
@@ -51,8 +63,10 @@ def known_format_of(path: Path) -> FileFormat | None:
 def read_file(path: Path) -> StoredModel:
     read = format_of(path).read
     try:
-        return read(path)
+        model = read(path)
     except FedsealError:
         raise
     except Exception as error:  # a damaged file fails in many ways
         raise damaged(path, error) from None
+    require_plausible(path, model)
+    return model
