@@ -1,6 +1,7 @@
 """A stand-in for the Hub, and a small language model of which three recipients got copies."""
 
 import json
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,9 @@ from hub_server import standing_in
 from safetensors.torch import save_file
 
 import fedseal
+from fedseal.fingerprints.hub import by_repository, screening
+from fedseal.fingerprints.sampling import Extent
+from fedseal.suspects.hub import client
 
 WIDTH, LAYERS = 256, 6
 
@@ -74,11 +78,15 @@ def push(hub, tmp_path):
 @pytest.fixture
 def pauses(monkeypatch):
     """The seconds that the client would have slept."""
-    import time
-
-    from fedseal.suspects.hub import client
-
     slept = []
     clock = SimpleNamespace(sleep=slept.append, monotonic=time.monotonic, time=time.time)
     monkeypatch.setattr(client, "time", clock)
     return slept
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """The samples shrink with the model, which has under 3 million weights."""
+    extents = Extent(1 << 17, tensors=8), Extent(1 << 19, tensors=32)
+    monkeypatch.setattr(screening, "EXTENTS", extents)
+    monkeypatch.setattr(by_repository, "SMALL_BYTES", 0)

@@ -64,6 +64,10 @@ class Trace:
     """For each key or model that gave no answer, the cause."""
     notes: tuple[str, ...] = ()
     """What was done to the suspect, and what to do next."""
+    suspect: str | None = None
+    """The address of a suspect on the Hub, with its commit."""
+    base: str | None = None
+    """The same for a base that was used."""
 
     @classmethod
     def of(
@@ -106,6 +110,8 @@ class Trace:
             others = [z for name, z in self.scores.items() if name not in self.recipients]
             highest = f" The highest score not named is {max(others):.1f}." if others else ""
             lines.append(f"Naming needs a score of {self.threshold:.1f}.{highest}")
+        addresses = {"Suspect": self.suspect, "Base": self.base}
+        lines += [f"{role}: {address}" for role, address in addresses.items() if address]
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
 
     def _headline(self) -> str:

@@ -11,11 +11,14 @@ from fedseal.fingerprints.by_keys import trace_keys
 from fedseal.fingerprints.by_weights import trace_weights
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.history import History, history_of
+from fedseal.fingerprints.hub.by_repository import Downloads, is_small, trace_repository
 from fedseal.fingerprints.queries import QueryOptions, trace_queries
 from fedseal.fingerprints.result import Trace
 from fedseal.progress import reporting
 from fedseal.registry.registry import Registry, load_registry
 from fedseal.storage import File
+from fedseal.suspects.hub.address import is_on_hub
+from fedseal.suspects.hub.repository import open_repository
 from fedseal.suspects.opening import Source, open_suspect
 from fedseal.suspects.suspect import Suspect
 from fedseal.verification.verifying import examine_suspect
@@ -40,7 +43,8 @@ def trace(
     """Names the recipients whose copies a suspect was made from.
 
     Args:
-        suspect: A file, folder or URL, a state dict, a module, or a function that answers.
+        suspect: A file, folder or URL, `hf://ORG/NAME[@REVISION][/FILE]`, a state dict, a module,
+            or a function that answers. A large model on the Hub is screened by a few ranges.
         keys: A `Fingerprinter`'s folder, or a run that has one. A folder without fingerprints is
             searched for RobWE clients' keys.
         base: The public model that training began from. It is needed where an adapter was merged
@@ -69,14 +73,35 @@ def trace(
         found_folder = find_keeper(keys)
         if found_folder is None:
             examination = examine_suspect(suspect, reference, model, timeout, base)
-            return trace_keys(examination, keys, registered)
+            found = trace_keys(examination, keys, registered)
+            return _with_addresses(found, examination.suspect, examination.base)
         keeper = KeeperFolder(found_folder)
         if registered and keeper.public_key not in registered.members.keepers:
             raise CannotCheck(f"The registry does not commit to the fingerprints in {keeper.path}.")
         options = QueryOptions(
             model, base, examples, queries, answers, served_model, timeout, progress
         )
-        return trace_history(suspect, history_of(keeper, no_uploads), options)
+        history = history_of(keeper, no_uploads)
+        if is_on_hub(suspect):
+            return _trace_on_hub(str(suspect), history, options)
+        return trace_history(suspect, history, options)
+
+
+def _trace_on_hub(name: str, history: History, options: QueryOptions) -> Trace:
+    """A base or an architecture asks for tests that need the whole model, if nobody is named."""
+    repository = open_repository(name, options.timeout)
+    asks_for_more = any(one is not None for one in (options.base, options.model, options.examples))
+    downloads = Downloads(
+        lambda suspect: trace_history(suspect, history, options),
+        has_base=options.base is not None,
+        is_thorough=asks_for_more or is_small(repository, repository.weight_files()),
+    )
+    return trace_repository(repository, history, downloads)
+
+
+def _with_addresses(found: Trace, suspect: Suspect, base: Suspect | None) -> Trace:
+    own, public = (one.name if one and is_on_hub(one.name) else None for one in (suspect, base))
+    return replace(found, suspect=own, base=public)
 
 
 def trace_history(suspect: Source, history: History, options: QueryOptions) -> Trace:
@@ -91,6 +116,7 @@ def trace_history(suspect: Source, history: History, options: QueryOptions) -> T
         raise CannotCheck(" ".join([str(error), *history.damage[:1]])) from None
     if history.damage and not found:
         raise CannotCheck(f"No fingerprint on record shows. {history.damage[0]}")
+    found = _with_addresses(found, opened, opened.base)
     return replace(found, unchecked=(*found.unchecked, *history.damage, *history.dropped))
 
 

@@ -41,6 +41,10 @@ _LIKELY_WEIGHTS = (
 )
 
 
+class NoWeights(CannotCheck):
+    """A folder holds nothing that is, or is likely to be, a model."""
+
+
 def read_model(path: Path, has_base: bool = False) -> StoredModel:
     """Reads whatever lies at a path. With a base, a lone adapter's file needs its settings."""
     if path.is_dir():
@@ -85,7 +89,8 @@ def _read_folder(folder: Path, nesting: int = 0) -> StoredModel:
         if file not in known and not file.name.startswith((".", *NOT_WEIGHTS))
     ]
     if not (main or found.others or nesting):
-        raise CannotCheck(" ".join([f"{folder} holds no weights file.", *found.doubts[:1]]))
+        kind = CannotCheck if found.doubts else NoWeights
+        raise kind(" ".join([f"{folder} holds no weights file.", *found.doubts[:1]]))
     return found
 
 

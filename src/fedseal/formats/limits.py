@@ -18,8 +18,8 @@ def require_few_tensors(count: int) -> None:
         raise CannotCheck(f"The model states over {MAX_TENSORS:,} tensors, which no real one has.")
 
 
-def require_plausible(path: Path, model: StoredModel) -> None:
-    """Refuses names and shapes that the files are too small for. No tensor is read."""
+def require_plausible(path: Path | str, model: StoredModel, stored: int) -> None:
+    """Refuses names and shapes that `stored` bytes are too few for. No tensor is read."""
     require_few_tensors(len(model.entries))
     for name, entry in model.entries.items():
         if len(name) > MAX_NAME_LENGTH or name.count(".") >= _MAX_NAME_PARTS:
@@ -27,6 +27,5 @@ def require_plausible(path: Path, model: StoredModel) -> None:
         if len(entry.shape) > _MAX_AXES or min(entry.shape, default=0) < 0:
             raise CannotCheck(f"{path} is damaged: {name!r} has a shape that no tensor has.")
     values = sum(entry.size for entry in model.entries.values())
-    stored = sum(file.stat().st_size for file in model.files)
     if values > max(_MAX_VALUES_A_BYTE * stored, _ALWAYS_ALLOWED_VALUES):
         raise CannotCheck(f"{path} is damaged: it states {values:,} values in {stored:,} bytes.")

@@ -33,6 +33,8 @@ class StoredModel:
     """The further sets of weights in a folder or an archive. `files` lists theirs too."""
     place: str = ""
     """The file that holds one of those."""
+    is_remote: bool = False
+    """Whether reading costs requests, so that even a small model is not read through."""
 
 
 def cannot_read(path: Path, error: OSError) -> CannotCheck:
@@ -47,7 +49,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings_in(read_bytes(path, "settings file", MAX_SETTINGS_BYTES), path)
 
 
-def settings_in(content: bytes, path: Path) -> dict[str, Any]:
+def settings_in(content: bytes, path: Path | str) -> dict[str, Any]:
     """Each value takes many times its bytes in memory, so they are counted first."""
     if sum(map(content.count, (b",", b"[", b"{"))) > _MAX_SETTINGS_VALUES:
         raise CannotCheck(f"{path} is damaged: it has over {_MAX_SETTINGS_VALUES:,} settings.")

@@ -32,7 +32,7 @@ class WeightSet:
         self.base: Sequence[WeightSet] = ()
         self.changes: list[str] = []
         """What was found to have been done to the layers and the vocabulary, in sentences."""
-        self._config, self._checked = stored.config, False
+        self._config, self._checked = stored.config, stored.is_remote
 
     @property
     def is_adapter(self) -> bool:

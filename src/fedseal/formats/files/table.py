@@ -68,5 +68,5 @@ def read_file(path: Path) -> StoredModel:
         raise
     except Exception as error:  # a damaged file fails in many ways
         raise damaged(path, error) from None
-    require_plausible(path, model)
+    require_plausible(path, model, sum(file.stat().st_size for file in model.files))
     return model

@@ -34,16 +34,24 @@ class RateLimited(CannotCheck):
     """The Hub wants a longer pause than is worth waiting for, whichever repository is asked."""
 
 
+class NotByRanges(CannotCheck):
+    """A model cannot be read in small parts, though it may be read once it is downloaded."""
+
+
 class HubClient:
     """It has `huggingface_hub`'s endpoint, token, proxies and cache."""
 
     def __init__(self, timeout: float = 30) -> None:
-        self._hub = needs_extra("huggingface_hub", "huggingface")
-        self._utils = needs_extra("huggingface_hub.utils", "huggingface")
+        self._hub = needs_extra("huggingface_hub", "hub")
+        self._utils = needs_extra("huggingface_hub.utils", "hub")
+        if not hasattr(self._utils, "parse_ratelimit_headers"):  # transformers 4 brings such a one
+            raise CannotCheck(
+                "hf:// needs huggingface_hub 1.2 or later. Install fedseal's `hub` extra, or "
+                "download the model and give its folder."
+            )
         self._endpoint = (os.environ.get("HF_ENDPOINT") or self._hub.constants.ENDPOINT).rstrip("/")
         self._headers = self._utils.build_hf_headers(library_name="fedseal")
         self._timeout, self._paused_until = timeout, 0.0
-        self.bytes_read = 0
         if "authorization" in self._headers:
             url = urlsplit(self._endpoint)
             require_private_route(url.scheme, url.hostname or "", "your Hugging Face token")
@@ -76,7 +84,7 @@ class HubClient:
         response, content = self._get(url, headers, length, file)
         is_the_range = response.headers.get("Content-Range", "").startswith(f"bytes {span}/")
         if len(content) != length or not (is_the_range or length == size):
-            raise CannotCheck(f"The server did not send the range of {file} that was asked for.")
+            raise NotByRanges(f"The server did not send the range of {file} that was asked for.")
         return content
 
     def download(self, file: Address, cache: Path) -> Path:
@@ -124,7 +132,6 @@ class HubClient:
             content += chunk
             if len(content) > limit:
                 break
-        self.bytes_read += len(content)
         return bytes(content)
 
     def _note_limits(self, headers: Mapping[str, str]) -> None:

@@ -12,8 +12,7 @@ from fedseal.formats.collecting import read_model
 from fedseal.formats.folders import main_files
 from fedseal.formats.stored_model import StoredModel
 from fedseal.suspects.hub.address import Address
-from fedseal.suspects.hub.client import HubClient
-from fedseal.suspects.hub.repository import Repository, beside, pinned
+from fedseal.suspects.hub.repository import Repository, beside, open_repository
 from fedseal.suspects.suspect import Suspect
 
 _SETTINGS = (
@@ -30,20 +29,18 @@ log = logging.getLogger("fedseal")
 
 def open_on_hub(name: str, timeout: float, has_base: bool, is_base: bool) -> Suspect:
     """A suspect is every model in its repository, and a base is the one that would be loaded."""
-    client = HubClient(timeout)
-    repository = Repository(client, pinned(client, Address.parse(name)))
+    repository = open_repository(name, timeout)
     files = _main_model(repository) if is_base else repository.weight_files()
     return downloaded(repository, files, has_base)
 
 
 def base_folder(name: str, timeout: float = 30) -> Path:
     """A base as transformers loads it, with its tokenizer."""
-    client = HubClient(timeout)
-    repository = Repository(client, pinned(client, Address.parse(name)))
+    repository = open_repository(name, timeout)
     files = _main_model(repository)
     texts = [n for n in repository.sizes if n.endswith((".json", ".txt", ".model", ".jinja"))]
     files += [n for n in texts if n == beside(files[0], PurePosixPath(n).name)]
-    return (_linked(repository, files, client.cache) / files[0]).parent
+    return (_linked(repository, files, repository.client.cache) / files[0]).parent
 
 
 def downloaded(

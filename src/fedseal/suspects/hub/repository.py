@@ -1,9 +1,8 @@
 """A repository at one commit: which of its files may hold weights, and their bytes."""
 
-import json
 import re
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -12,9 +11,9 @@ from fedseal.errors import CannotCheck
 from fedseal.formats.files.ranges import require_within
 from fedseal.formats.files.table import weight_suffixes
 from fedseal.formats.folders import INDEX
-from fedseal.formats.stored_model import MAX_SETTINGS_BYTES
+from fedseal.formats.stored_model import MAX_SETTINGS_BYTES, settings_in
 from fedseal.suspects.hub.address import Address
-from fedseal.suspects.hub.client import HubClient, not_the_hub
+from fedseal.suspects.hub.client import HubClient, NotByRanges, not_the_hub
 
 _RELATIONS = ("", "finetune:", "quantized:", "merge:", "adapter:")
 _PART_NUMBER = re.compile(r"(?<=-)\d{5}(?=-of-\d{5}\.gguf$)|(?<=consolidated\.)\d\d(?=\.pth$)")
@@ -28,12 +27,22 @@ _NO_WEIGHTS = re.compile(
 _NOTABLE_BYTES, _SUSPICIOUS_BYTES = 64 << 10, 64 << 20
 
 
+@dataclass
+class Allowance:
+    """What may still be fetched of some files together."""
+
+    size: int
+    requests: int = 1
+
+
 class RemoteFile:
     """A `RangedFile` on the Hub. It keeps what it fetched, since a test reads a range again."""
 
-    def __init__(self, client: HubClient, address: Address, size: int) -> None:
+    def __init__(
+        self, client: HubClient, address: Address, size: int, allowance: Allowance
+    ) -> None:
         self.name, self.size = str(address), size
-        self._client, self._address = client, address
+        self._client, self._address, self._allowance = client, address, allowance
         self._fetched: list[tuple[int, bytes]] = []
 
     def read(self, start: int, length: int) -> bytes:
@@ -41,6 +50,10 @@ class RemoteFile:
         for first, content in self._fetched:
             if first <= start and start + length <= first + len(content):
                 return content[start - first : start - first + length]
+        if length > self._allowance.size or not self._allowance.requests:
+            raise NotByRanges(f"Too much of {self.name} would have to be read to screen it.")
+        self._allowance.size -= length
+        self._allowance.requests -= 1
         content = self._client.read(self._address, start, length, self.size) if length else b""
         self._fetched.append((start, content))
         return content
@@ -115,14 +128,12 @@ class Repository:
         if name in self.sizes and name not in self._settings:
             if self.sizes[name] > MAX_SETTINGS_BYTES:
                 raise CannotCheck(f"{self.at(name)} is too large to be a settings file.")
-            try:
-                self._settings[name] = dict(json.loads(self.file(name).read(0, self.sizes[name])))
-            except (ValueError, TypeError, RecursionError):
-                raise CannotCheck(f"{self.at(name)} is damaged: it is no JSON object.") from None
+            text = self.file(name, Allowance(MAX_SETTINGS_BYTES)).read(0, self.sizes[name])
+            self._settings[name] = settings_in(text, str(self.at(name)))
         return self._settings.get(name, {})
 
-    def file(self, name: str) -> RemoteFile:
-        return RemoteFile(self.client, self.at(name), self.sizes[name])
+    def file(self, name: str, allowance: Allowance) -> RemoteFile:
+        return RemoteFile(self.client, self.at(name), self.sizes[name], allowance)
 
     def at(self, name: str) -> Address:
         """A stranger chose the name, and it will be printed and joined to a local folder."""
@@ -138,6 +149,11 @@ def beside(name: str, other: str) -> str:
     return str(PurePosixPath(name).parent / other)
 
 
+def open_repository(name: str, timeout: float = 30) -> Repository:
+    address, client = Address.parse(name), HubClient(timeout)
+    return Repository(client, pinned(client, address))
+
+
 def pinned(client: HubClient, address: Address) -> Address:
     """The address with the commit that its revision names now."""
     route = f"models/{address.repository}/revision/{quote(address.revision, safe='')}"
@@ -150,7 +166,6 @@ def pinned(client: HubClient, address: Address) -> Address:
 
 def derived_from(client: HubClient, base: Address) -> list[Address]:
     """The repositories whose model cards name the base, in any relation."""
-    pinned(client, base)  # a misspelt base would otherwise seem to have no offspring
     names: set[str] = set()
     for relation in _RELATIONS:
         query = urlencode({"filter": f"base_model:{relation}{base.repository}"})
@@ -159,4 +174,6 @@ def derived_from(client: HubClient, base: Address) -> list[Address]:
                 names.update(str(model["id"]) for model in page)
         except (KeyError, TypeError):
             raise not_the_hub(base) from None
+    if not names:
+        pinned(client, base)  # this tells a misspelt base from one that nobody declares
     return [Address(name) for name in sorted(names)]
