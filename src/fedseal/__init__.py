@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from fedseal.fingerprints.releases import issue as issue
     from fedseal.fingerprints.result import Leak as Leak
     from fedseal.fingerprints.result import Trace as Trace
+    from fedseal.fingerprints.scanning.rows import Scan as Scan
+    from fedseal.fingerprints.scanning.rows import Scanned as Scanned
+    from fedseal.fingerprints.scanning.scan import scan as scan
     from fedseal.fingerprints.tracing import trace as trace
     from fedseal.registry.registration import Registration as Registration
     from fedseal.registry.timestamps import Timestamp as Timestamp
@@ -67,6 +70,8 @@ _HOMES = {
     "RobWEServer": "schemes.robwe.server",
     "Ruling": "disputes.finding",
     "Sanitizer": "schemes.sanitizer.server",
+    "Scan": "fingerprints.scanning.rows",
+    "Scanned": "fingerprints.scanning.rows",
     "Timestamp": "registry.timestamps",
     "Trace": "fingerprints.result",
     "Upload": "federation.messages",
@@ -83,6 +88,7 @@ _HOMES = {
     "reproduce": "simulation.reproduce.reproducing",
     "run": "simulation.experiment.runner",
     "sample_data": "data.sample_data",
+    "scan": "fingerprints.scanning.scan",
     "stamp": "disputes.stamping",
     "trace": "fingerprints.tracing",
     "verify": "verification.verifying",

@@ -17,7 +17,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they print local variables, among them secrets
 )
 # Each is the function of that name, in the module of that name.
-COMMANDS = "demo run export issue copies verify trace claim judge stamp attack report reproduce"
+COMMANDS = (
+    "demo run export issue copies verify trace scan claim judge stamp attack report reproduce"
+)
 for name in COMMANDS.split():
     app.command(cls=Command)(guarded(getattr(import_module(f"fedseal.cli.{name}"), name)))
 

@@ -1,0 +1,1 @@
+"""Tracing many suspects at once, into one table."""
