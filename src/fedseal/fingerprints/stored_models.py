@@ -27,13 +27,13 @@ def pieces_path(model: Path) -> Path:
 
 
 def store_model(path: Path, weights: LazyWeights, digests: Digests) -> None:
+    storing = stage("Storing the model (million weights)", weights.size)
+    with storing, atomic_file(path, secret=True) as file:
+        write_tensors(file, weights.entries, metadata_of({}))
     if digests.pieces:
         with atomic_file(pieces_path(path), secret=True) as file:
             hashes = {name: in_memory(as_bytes(own)) for name, own in digests.pieces.items()}
             write_tensors(file, hashes, metadata_of({}))
-    storing = stage("Storing the model (million weights)", weights.size)
-    with storing, atomic_file(path, secret=True) as file:
-        write_tensors(file, weights.entries, metadata_of({}))
 
 
 def as_bytes(content: bytes) -> torch.Tensor:

@@ -9,7 +9,7 @@ from zipfile import ZipFile, ZipInfo
 
 from torch import Tensor, UntypedStorage
 
-from fedseal.formats.files.ranges import LocalFile, values_at
+from fedseal.formats.files.ranges import LocalFile, UnchangingFile, values_at
 from fedseal.formats.lazy_weights import LazyTensor, in_memory, is_dense
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -19,7 +19,7 @@ class MappedStorages:
     """Is given to `torch.load` as its `map_location`, and so sees every storage."""
 
     def __init__(self, path: Path) -> None:
-        self._file, self._addresses = LocalFile(path), set[int]()
+        self._file, self._addresses = UnchangingFile(path), set[int]()
         with ZipFile(path) as archive:
             stored = [one for one in archive.infolist() if holds_storage(one)]
         self._offsets = {offset_of(self._file, member) for member in stored}

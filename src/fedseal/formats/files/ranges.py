@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fedseal.errors import CannotCheck
+from fedseal.errors import CannotCheck, FedsealError
 from fedseal.formats.lazy_weights import ReadRange
 from fedseal.formats.stored_model import cannot_read
 
@@ -55,6 +55,24 @@ class LocalFile:
         with self._path.open("rb") as file:
             file.seek(start)
             return file.read(length)
+
+
+class UnchangingFile(LocalFile):
+    """It is refused once it has changed, since what was hashed must be what is copied."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._state = self._current_state()
+
+    def _current_state(self) -> tuple[int, int, int]:
+        status = self._path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _read(self, start: int, length: int) -> bytes:
+        content = super()._read(start, length)
+        if self._current_state() != self._state:
+            raise FedsealError(f"{self.name} changed while it was read. Try again.")
+        return content
 
 
 class OpenFile(LocalFile):

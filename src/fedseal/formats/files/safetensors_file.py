@@ -13,7 +13,14 @@ from torch import Tensor
 
 from fedseal.errors import FedsealError
 from fedseal.formats.files.file_format import FileFormat, Header, Loaded, Metadata, Writer
-from fedseal.formats.files.ranges import LocalFile, OpenFile, RangedFile, bytes_of, values_at
+from fedseal.formats.files.ranges import (
+    LocalFile,
+    OpenFile,
+    RangedFile,
+    UnchangingFile,
+    bytes_of,
+    values_at,
+)
 from fedseal.formats.lazy_weights import Entries, LazyTensor, LazyWeights
 from fedseal.formats.stored_model import MAX_SETTINGS_BYTES, StoredModel, damaged
 from fedseal.progress import advance
@@ -144,7 +151,7 @@ def _load_own(path: Path) -> Loaded:
     except SafetensorError as error:
         raise damaged(path, error) from None
     content, entries = {}, {}
-    for name, entry in _entries(LocalFile(path), path).items():
+    for name, entry in _entries(UnchangingFile(path), path).items():
         # One value stands for them all, and its address tells the tensor from the others.
         content[name] = torch.empty((), dtype=DTYPES[_code_of(name, entry)]).expand(entry.shape)
         entries[content[name].untyped_storage().data_ptr()] = entry

@@ -70,7 +70,7 @@ def _fill(file: BinaryIO, member: ZipInfo, source: LazyTensor) -> None:
 def _combined_checksum(members: list[ZipInfo]) -> bytes:
     """PyTorch names a file by this. With it, a copy that is issued again has the same bytes."""
     combined = 0
-    for member in members:
+    for member in (member for member in members if member.file_size):
         combined ^= (member.CRC + 0x9E3779B9 + (combined << 6) + (combined >> 2)) % (1 << 64)
     return str(combined).zfill(_DIGITS).encode()
 

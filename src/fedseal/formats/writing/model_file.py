@@ -59,7 +59,6 @@ class ModelFile:
         self.left_out: dict[str, str] = {}
         self._loaded: dict[Path, tuple[Writer, Any, Metadata]] = {}
         self._entries: dict[object, LazyTensor] = {}
-        self._states = {shard: _state_of(shard) for shard in self.shards}
         self._parts: dict[str, Part] = {}
         for shard in self.shards:
             self._read(shard)
@@ -93,9 +92,6 @@ class ModelFile:
             else:
                 values = partial(_values_of, self._entries, replacements)
                 writer.save(_with_new_arrays(content, values), metadata, path)
-        # The values are read anew for each copy, which is traceable only if they are those hashed.
-        if altered := [s for s, state in self._states.items() if _state_of(s) != state]:
-            raise FedsealError(f"{altered[0]} changed while it was being issued. Issue it again.")
 
     def _read(self, shard: Path) -> None:
         writer = format_of(shard).writer
@@ -153,11 +149,6 @@ def _under_names_of_reading(content: Any, arrays: dict[str, Any]) -> dict[str, A
         known = [name for name in spellings if name in read and name not in named]
         named[known[0] if known else place] = array
     return named
-
-
-def _state_of(file: Path) -> tuple[int, int, int]:
-    status = file.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _tensor_of(array: Any) -> Tensor | None:
