@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fedseal.cli.console import err, out
+from fedseal.cli.console import err, out, progress
 from fedseal.cli.particulars import AccusedNames, CaseReference, ClaimantName, FoundAt, accused_in
 from fedseal.cli.trace import Examples, NoUploads, Queries, ServedModel
 from fedseal.cli.verify import Base, Model, Reference, RegistryFile, SuspectArgument, Timeout
@@ -42,27 +42,28 @@ def claim(
     """Write a claim that an arbiter can check. Exits like verify, and writes only if verified."""
     from fedseal.disputes import filing
 
-    filed = filing.claim(
-        suspect,
-        file,
-        key=key,
-        keys=keys,
-        registry=registry,
-        recipients=recipient or (),
-        reference=reference,
-        model=model,
-        base=base,
-        examples=examples,
-        queries=queries,
-        served_model=served_model,
-        no_uploads=no_uploads,
-        timeout=timeout,
-        reveal_secret=reveal_secret,
-        case_reference=case_reference,
-        claimant_name=claimant_name,
-        accused=accused_in(accused),
-        found_at=found_at,
-    )
+    with progress():
+        filed = filing.claim(
+            suspect,
+            file,
+            key=key,
+            keys=keys,
+            registry=registry,
+            recipients=recipient or (),
+            reference=reference,
+            model=model,
+            base=base,
+            examples=examples,
+            queries=queries,
+            served_model=served_model,
+            no_uploads=no_uploads,
+            timeout=timeout,
+            reveal_secret=reveal_secret,
+            case_reference=case_reference,
+            claimant_name=claimant_name,
+            accused=accused_in(accused),
+            found_at=found_at,
+        )
     out.print(str(filed))
     if not filed:
         err.print("No claim was written.")

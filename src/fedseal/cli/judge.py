@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from fedseal.cli.console import AsJson, out, print_json
+from fedseal.cli.console import AsJson, out, print_json, progress
 from fedseal.cli.particulars import AccusedNames, CaseReference, ClaimantName, FoundAt, accused_in
 from fedseal.cli.stamp import Certificates
 from fedseal.cli.trace import Examples, Queries, ServedModel
@@ -42,24 +42,25 @@ def judge(
     from fedseal.disputes import judging
 
     file = file or claims[0].parent / f"{claims[0].stem}.finding.html"
-    finding = judging.judge(
-        claims,
-        suspect,
-        out=file,
-        base=base,
-        model=model,
-        certificates=certificates or (),
-        digests=digest or (),
-        examples=examples,
-        queries=queries,
-        served_model=served_model,
-        timeout=timeout,
-        case_reference=case_reference,
-        claimant_name=claimant_name,
-        accused=accused_in(accused),
-        found_at=found_at,
-        arbiter=arbiter,
-    )
+    with progress():
+        finding = judging.judge(
+            claims,
+            suspect,
+            out=file,
+            base=base,
+            model=model,
+            certificates=certificates or (),
+            digests=digest or (),
+            examples=examples,
+            queries=queries,
+            served_model=served_model,
+            timeout=timeout,
+            case_reference=case_reference,
+            claimant_name=claimant_name,
+            accused=accused_in(accused),
+            found_at=found_at,
+            arbiter=arbiter,
+        )
     if as_json:
         print_json(finding.to_dict() | {"finding": str(file)})
     else:

@@ -1,13 +1,14 @@
 """Drafting a claim: what an arbiter needs to repeat a check, and no more."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from fedseal.disputes.account import Account
+from fedseal.disputes.attaching import attempts
 from fedseal.disputes.claims import Claim
 from fedseal.disputes.grounds import Case, Models, Outcome
 from fedseal.disputes.key_grounds import KeyGrounds, secret_to_reveal
@@ -18,6 +19,7 @@ from fedseal.errors import CannotCheck, FedsealError, nearest
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.history import history_of
 from fedseal.fingerprints.marking import model_hash, tensor_hashes
+from fedseal.fingerprints.result import Trace
 from fedseal.registry.keys import Key, public_key
 from fedseal.registry.registry import Registry
 from fedseal.suspects.hub.address import is_on_hub
@@ -73,7 +75,7 @@ def claim_leak(
 ) -> Draft:
     """Against each recipient that the suspect is traced to, or only those of them in `accused`.
 
-    The leaked copy's model and all later ones are attached, and earlier ones if they are needed.
+    It holds as little of the unmarked models as shows what the trace did.
     """
     if (folder := find_keeper(keys)) is None:
         raise CannotCheck(f"{keys} holds no fingerprints. For a key's mark, give --key FILE.")
@@ -91,22 +93,29 @@ def claim_leak(
         return Draft(Outcome(verified=False, headline=headline, notes=found.notes))
     if len(leaks) > MAX_RECIPIENTS:
         raise FedsealError(f"A claim names up to {MAX_RECIPIENTS}. Choose them with --recipient.")
-    ids = [model.marking.id for model in history.models]
-    earliest = min(ids.index(leak.model_id) for leak in leaks)
-    layers = {name for leak in leaks for name in keeper.models[leak.model_id].marking.scales}
-    for start in dict.fromkeys([earliest, 0]):
-        needed = [m for m in history.models[start:] if not layers.isdisjoint(m.marking.scales)]
-        grounds = LeakGrounds.of(found, leaks, needed, keeper.repeatable)
-        models = {model.marking.sha256: model.weights for model in needed}
-        case = Case(subject, keeper.public_key, models, registry)
-        # Asking again would double the queries, so the trace's own scores stand.
-        outcome = (
-            grounds.test(case) if found.method == "weights" else grounds.outcome(case, [found])
-        )
-        if len(outcome.recipients) == len(leaks):
+    for attempt in attempts(keeper, history.models, found, leaks):
+        grounds, case = attempt.grounds, Case(subject, keeper.public_key, attempt.models, registry)
+        outcome = _tested(grounds, case, found)
+        is_weaker = all(leak.conclusive for leak in leaks) and not outcome.conclusive
+        if len(outcome.recipients) == len(leaks) and not (grounds.has_excerpts and is_weaker):
             break
+        if registry and keeper.public_key not in registry.members.keepers:
+            break  # no more of the model could mend that
     account = Account.of(folder, found, grounds.accused())
+    case = replace(case, models=attempt.stored)
     return _draft(grounds, outcome, case, keeper.secret, particulars, account)
+
+
+def _tested(grounds: LeakGrounds, case: Case, found: Trace) -> Outcome:
+    if found.method != "weights":
+        # Asking again would double the queries, so the trace's own scores stand.
+        return grounds.outcome(case, [found])
+    try:
+        return grounds.test(case)
+    except CannotCheck as error:
+        if not grounds.has_excerpts:
+            raise
+        return Outcome(verified=None, headline=str(error))  # a larger part may do
 
 
 def _draft(
@@ -122,8 +131,10 @@ def _draft(
     suspect, model = case.subject.suspect, case.subject.options.model
     is_local = suspect.sha256 and not is_on_hub(suspect.name)
     stated = particulars.only_about(grounds.accused())
+    is_sampled = isinstance(grounds, LeakGrounds) and grounds.sample is not None
     claim = Claim(
-        version=3 if stated or account else 1,
+        # The oldest that can hold it, so that an arbiter need not upgrade without cause.
+        version=4 if is_sampled else 3 if stated or account else 1,
         claimant=case.claimant,
         made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         # The folders of the claimant's machine are nobody's business.

@@ -16,19 +16,19 @@ from fedseal.disputes.key_grounds import KeyGrounds
 from fedseal.disputes.leak_grounds import LeakGrounds
 from fedseal.disputes.particulars import Particulars
 from fedseal.errors import CannotCheck, FedsealError, first_line
-from fedseal.fingerprints.marking import model_hash, tensor_hashes
-from fedseal.formats.files.safetensors_file import open_tensors
+from fedseal.formats.files.safetensors_file import open_tensors, write_tensors
 from fedseal.formats.lazy_weights import LazyWeights
+from fedseal.progress import stage
 from fedseal.records import Blob, Bytes32, Record, canonical
 from fedseal.registry.commitments import is_signed
 from fedseal.registry.entries import printable
 from fedseal.registry.keys import signing_key
 from fedseal.registry.registry import Registry
 from fedseal.storage import (
+    atomic_file,
+    metadata_of,
     read_bytes,
     require_known_version,
-    tensors_to_bytes,
-    write_atomically,
     write_document,
 )
 
@@ -36,7 +36,7 @@ MAX_TEXT_BYTES = 32 << 20
 MAX_FILE_BYTES = 64 << 30
 MAX_VALUES = 500_000
 _LENGTH_BYTES = 8
-_NEWEST_VERSION = 3
+_NEWEST_VERSION = 4
 Text = Annotated[str, Field(max_length=4096)]
 
 
@@ -44,8 +44,9 @@ class Claim(Record):
     """What an arbiter needs to repeat a check, signed by the claimant."""
 
     format: Literal["fedseal-claim"] = "fedseal-claim"
-    version: Literal[1, 2, 3] = 1
-    """A claim about fingerprints has a history from version 2. Version 3 has statements."""
+    version: Literal[1, 2, 3, 4] = 1
+    """A claim about fingerprints has a history from version 2. Version 3 has statements,
+    and version 4 is tested on a sample of a large model."""
     claimant: Bytes32
     """Its public key."""
     made: Text
@@ -75,8 +76,14 @@ class Claim(Record):
             raise FedsealError("The registry is too large for a claim. Leave --registry out.")
         if not models:
             return write_document(path, self.plain(), secret=True)
-        tensors = {f"{digest}/{name}": own[name] for digest, own in models.items() for name in own}
-        return write_atomically(path, tensors_to_bytes(tensors, self.plain()), secret=True)
+        entries = {
+            f"{digest}/{name}": entry
+            for digest, own in models.items()
+            for name, entry in LazyWeights.of(own).entries.items()
+        }
+        writing = stage("Writing the claim (million weights)", LazyWeights(entries).size)
+        with writing, atomic_file(path, secret=True) as file:
+            return write_tensors(file, entries, metadata_of(self.plain()))
 
 
 def load_claim(path: Path) -> tuple[Claim, Models]:
@@ -88,13 +95,16 @@ def load_claim(path: Path) -> tuple[Claim, Models]:
     if claim.registry:
         claim.registry.require_intact(f"The registry in the claim {path}")
     wanted = claim.grounds.attached()
-    models = {digest: tensors.under(f"{digest}/") for digest in wanted}
+    stored = {digest: tensors.under(f"{digest}/") for digest in wanted}
+    altered = FedsealError(f"The claim {path} was altered: a model in it does not match its hash.")
+    if sum(map(len, stored.values())) != len(tensors):
+        raise altered
     try:
-        found = {model_hash(tensor_hashes(model)) for model in models.values() if model}
-    except (SafetensorError, RuntimeError, TypeError, CannotCheck) as error:
+        models = {digest: claim.grounds.opened(own, digest) for digest, own in stored.items()}
+    except (ValueError, KeyError, CannotCheck):
+        raise altered from None
+    except (SafetensorError, RuntimeError, TypeError) as error:
         raise _not_a_claim(path, first_line(error)) from None
-    if found != wanted or sum(map(len, models.values())) != len(tensors):
-        raise FedsealError(f"The claim {path} was altered: a model in it does not match its hash.")
     return claim, models
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedseal.disputes.subject import Subject
+from fedseal.fingerprints.digests import digests_matching, with_digests
+from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.records import Record
 from fedseal.registry.registry import Registry
 
@@ -103,6 +105,16 @@ class Grounds(Record):
     @abstractmethod
     def attached(self) -> set[str]:
         """The hashes of the models that the test needs."""
+
+    def opened(self, stored: LazyWeights, sha256: str) -> LazyWeights:
+        """An attached model, from the tensors that a claim's file holds for it.
+
+        Raises:
+            ValueError: They do not match the hash.
+        """
+        if not stored or (digests := digests_matching(stored, sha256)) is None:
+            raise ValueError("the model does not match its hash")
+        return with_digests(stored, digests)
 
     @abstractmethod
     def federation(self, registry: Registry | None) -> bytes | None:

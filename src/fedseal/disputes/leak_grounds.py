@@ -5,7 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedseal.disputes.excerpts import open_excerpt, require_blocks
 from fedseal.disputes.grounds import SHA256, Case, Grounds, Outcome
+from fedseal.disputes.samples import EXTENTS, WHOLE_MODELS, sampling_of
 from fedseal.errors import CannotCheck
 from fedseal.fingerprints.by_weights import trace_weights
 from fedseal.fingerprints.correlation import chance_of
@@ -13,6 +15,7 @@ from fedseal.fingerprints.history import History, RecordedModel
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.offsets import commitment
 from fedseal.fingerprints.result import SUPPLIED_NOTE, Leak, Trace
+from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.records import Bytes32, Record
 from fedseal.registry.registry import Registry
 from fedseal.statistics import CONCLUSIVE, THRESHOLD, corrected, doubt, explained_by_base
@@ -32,6 +35,15 @@ _IN_THE_BASE = (
 _RESEARCH = "the secret is a research one, which anyone can derive"
 _PICKED = "its answers or prompts were supplied, and could have been picked to suit"
 _OTHER_MODELS = "it needs other models than the one that seeded the offset, which could be shaped"
+_SAMPLED = (
+    "The weights were tested on a sample. It follows from the accused recipient's secret and the "
+    "model's hash, so the claimant could not choose it, and each piece was checked against that "
+    "hash."
+)
+_NEEDS_WEIGHTS = (
+    "The claim holds only a sample of the unmarked model, so it is tested on a suspect's weights. "
+    "For a suspect that can only be queried, ask for a claim that was made by querying it."
+)
 Round = Annotated[int, Field(ge=0, lt=1 << 32)]
 
 
@@ -87,10 +99,17 @@ class LeakGrounds(Grounds):
     tries: int = Field(ge=1, lt=1 << 62)
     """How many tests the claimant says that it made. It can only weaken the claim."""
     research: bool = False
+    sample: int | None = Field(default=None, ge=0, lt=len(EXTENTS))
+    """Which of the samples of a large model is tested. Without it, all the weights are."""
 
     @classmethod
     def of(
-        cls, found: Trace, leaks: Sequence[Leak], models: Iterable[RecordedModel], research: bool
+        cls,
+        found: Trace,
+        leaks: Sequence[Leak],
+        models: Iterable[RecordedModel],
+        research: bool,
+        sample: int | None = None,
     ) -> Self:
         by_id, names = {m.marking.id: m for m in models}, [leak.recipient for leak in leaks]
         copies = tuple(
@@ -106,7 +125,9 @@ class LeakGrounds(Grounds):
             ModelOnRecord.of(m.marking, rounds={n: m.rounds[n] for n in names if n in m.rounds})
             for m in by_id.values()
         )
-        return cls(copies=copies, history=history, tries=found.tries, research=research)
+        return cls(
+            copies=copies, history=history, tries=found.tries, research=research, sample=sample
+        )
 
     @model_validator(mode="after")
     def _names_each_once(self) -> Self:
@@ -129,21 +150,34 @@ class LeakGrounds(Grounds):
     def accused(self) -> dict[str, str]:
         return {copy.recipient: copy.model for copy in self.copies}
 
+    @property
+    def has_excerpts(self) -> bool:
+        return self.sample not in (None, WHOLE_MODELS)
+
     def reveals(self) -> list[str]:
+        count = len(self.attached())
+        models = "the unmarked model" if count == 1 else f"{count} unmarked models"
+        if self.has_excerpts:
+            shown = f"a sample of the weights of {models}, and the tensors' names and shapes"
+        else:
+            shown = f"{models}, which {'carries' if count == 1 else 'carry'} nobody's fingerprint"
         return [
-            "the unmarked model, which carries nobody's fingerprint"
-            if len(self.attached()) == 1
-            else f"{len(self.attached())} unmarked models, which carry nobody's fingerprint",
+            shown,
             "each accused recipient's secret, with which its fingerprint can be removed or forged",
         ]
 
     def attached(self) -> set[str]:
         return {marked.model for marked in (*self.copies, *(self.history or ()))}
 
+    def opened(self, stored: LazyWeights, sha256: str) -> LazyWeights:
+        return open_excerpt(stored, sha256) if self.has_excerpts else super().opened(stored, sha256)
+
     def federation(self, registry: Registry | None) -> bytes | None:
         return registry.federation if registry else None
 
     def test(self, case: Case) -> Outcome:
+        if self.has_excerpts and case.subject.suspect.weights is None:
+            raise CannotCheck(_NEEDS_WEIGHTS)
         traces = [case.subject.trace(own, case.architecture) for own in self._histories(case)]
         return self.outcome(case, traces)
 
@@ -151,7 +185,7 @@ class LeakGrounds(Grounds):
         secrets = {copy.recipient: copy.secret for copy in self.copies}
         singles = [c.recorded(case, secrets, {c.recipient: c.round}) for c in self.copies]
         if not self.history:
-            return [History((model,)) for model in singles]
+            return [self._sampled(copy, (own,)) for copy, own in zip(self.copies, singles)]
         rounds = {model.marking.id: model.rounds for model in self.history}
         has_strangers = any(own.keys() - secrets.keys() for own in rounds.values())
         if has_strangers or any(
@@ -159,11 +193,34 @@ class LeakGrounds(Grounds):
             for copy in self.copies
         ):
             raise CannotCheck("The claim's history does not match its copies.")
-        return [History(tuple(m.recorded(case, secrets, m.rounds) for m in self.history))]
+        if self.sample is None:
+            return [History(tuple(m.recorded(case, secrets, m.rounds) for m in self.history))]
+        # Each has a sample of its own, so that accusing another cannot change it.
+        histories = []
+        for copy in self.copies:
+            own = [
+                m.recorded(
+                    case, secrets, {n: r for n, r in m.rounds.items() if n == copy.recipient}
+                )
+                for m in self.history
+            ]
+            histories.append(self._sampled(copy, tuple(own)))
+        return histories
+
+    def _sampled(self, copy: IssuedCopy, models: tuple[RecordedModel, ...]) -> History:
+        """The history of one recipient, on the sample that the claim names."""
+        if self.sample is None:
+            return History(models)
+        own = next(model for model in models if model.marking == copy.marking)
+        sampling = sampling_of(self.sample, copy.secret, own.marking, own.lazy)
+        for model in models if self.has_excerpts else ():
+            require_blocks(model.lazy, sampling.everything_read(model.lazy.shapes))
+        return History(models, screening_seed=sampling.seed, sampling=sampling)
 
     def outcome(self, case: Case, traces: Sequence[Trace]) -> Outcome:
         """Each accused recipient has its score in one of the traces."""
         tries = max(self.tries, sum(found.tries for found in traces))
+        tries *= 1 if self.sample is None else len(EXTENTS)
         scores = {name: z for found in traces for name, z in found.scores.items()}
         leaks = {leak.recipient: leak for found in traces for leak in found.leaks}
         tested = {
@@ -194,6 +251,8 @@ class LeakGrounds(Grounds):
             headline = f"VERIFIED: {suspect} carries the fingerprint of {names}."
         needs = f"A verdict needs {THRESHOLD:g} or less, and a conclusive one {CONCLUSIVE:g}."
         notes = [*case.subject.suspect.changes, *cautions(case.subject.examination(None, None))]
+        if self.sample is not None:
+            notes.insert(0, _SAMPLED)
         if len(self.attached()) > 1:
             notes.insert(0, _COMPLETE_RECORD)
         return Outcome(
@@ -219,7 +278,7 @@ class LeakGrounds(Grounds):
             try:
                 # The public model is read as the suspect was.
                 base = Suspect(public.name, public.stored, base=public)
-                found = trace_weights(base, History((own,)))
+                found = trace_weights(base, self._sampled(copy, (own,)))
             except CannotCheck as error:
                 line += f" The public model could not be read in the suspect's place: {error}"
             else:

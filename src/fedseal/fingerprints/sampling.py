@@ -107,7 +107,9 @@ class Sampling:
         read: Blocks = {}
         for blocks in (self.blocks(shapes), self.leading_blocks(shapes), aligned):
             for name, own in blocks.items():
-                read.setdefault(name, []).extend(own)
+                # A tensor's first values are what tells one layer or round from another.
+                first = range(min(math.prod(shapes[name]), _SMALLEST_BLOCK))
+                read.setdefault(name, [first]).extend(own)
         return read
 
     def _in_secret_order(self, shapes: Shapes, share: int) -> list[str]:
