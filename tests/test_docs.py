@@ -28,6 +28,8 @@ def blocks(page):
 
 def shortened(words):
     """Runs that take minutes are shrunk, and tables are only planned."""
+    if words[0] == "run" and "--label" in words:
+        return [*words, "--set", "federation.rounds=2"]
     if words[0] == "run":
         return [*words, *(word for setting in SMALL.split() for word in ("--set", setting))]
     return [*words, "--plan"] if words[0] == "reproduce" else words

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from fedseal.schemes.sanitizer.server import Sanitizer as Sanitizer
     from fedseal.simulation.experiment.attacking import attack as attack
     from fedseal.simulation.experiment.directory import export as export
+    from fedseal.simulation.experiment.predicting import predict as predict
     from fedseal.simulation.experiment.reporting import report as report
     from fedseal.simulation.experiment.runner import run as run
     from fedseal.simulation.reproduce.reproducing import Reproduction as Reproduction
@@ -84,6 +85,7 @@ _HOMES = {
     "issue": "fingerprints.releases",
     "judge": "disputes.judging",
     "paper_tables": "simulation.reproduce.reproducing",
+    "predict": "simulation.experiment.predicting",
     "report": "simulation.experiment.reporting",
     "reproduce": "simulation.reproduce.reproducing",
     "run": "simulation.experiment.runner",

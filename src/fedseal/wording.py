@@ -2,6 +2,7 @@
 
 import shlex
 import unicodedata
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 
@@ -32,6 +33,12 @@ def as_ranges(numbers: tuple[int, ...] | list[int]) -> str:
     starts = [number for number in numbers if number - 1 not in present]
     ends = [number for number in numbers if number + 1 not in present]
     return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends))
+
+
+def some_of(names: Sequence[str], most: int = 6) -> str:
+    """A list that is short enough for a message."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
 def stated_p_value(p_value: float) -> str:

@@ -8,8 +8,14 @@ from fedseal.wording import command_line
 
 
 def run(
-    experiment: Annotated[str, typer.Argument(help="A TOML file, or a preset's name.")],
+    experiment: Annotated[
+        str,
+        typer.Argument(help="A TOML file, a preset's name, a CSV file, or a folder of CSV files."),
+    ],
     folder: Annotated[Path, typer.Option("--out", metavar="DIR", help="The run directory.")],
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column to predict, in CSV files.")
+    ] = None,
     overrides: Overrides = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in DIR.")] = False,
 ) -> None:
@@ -17,7 +23,7 @@ def run(
     from fedseal.registry.keys import load_key
     from fedseal.simulation.experiment.directory import RunDirectory
 
-    summary = train(experiment, folder, overrides or [], resume)
+    summary = train(experiment, folder, overrides or [], resume, label=label)
     directory = RunDirectory(folder)
     out.print(f"Report: {directory.report_file}")
     if summary["registry_digest"]:
@@ -37,14 +43,19 @@ def run(
 
 
 def train(
-    experiment: str, folder: Path, overrides: list[str], resume: bool, report: bool = True
+    experiment: str,
+    folder: Path,
+    overrides: list[str],
+    resume: bool,
+    report: bool = True,
+    label: str | None = None,
 ) -> dict[str, Any]:
     from fedseal.simulation.experiment.directory import RunDirectory
     from fedseal.simulation.experiment.loading import load_experiment, parse_overrides
     from fedseal.simulation.experiment.runner import execute, refuse_stored_code
     from fedseal.simulation.report.headlines import headlines
 
-    changes = parse_overrides(overrides)
+    changes = parse_overrides(overrides) | ({} if label is None else {"data.label": label})
     refuse_stored_code(experiment, folder, changes)
     settings = load_experiment(experiment, changes)
     with progress() as show:

@@ -1,4 +1,4 @@
-"""The built-in networks. Each takes images in [0, 1] and normalises them itself."""
+"""The built-in networks. Those for images take them in [0, 1], and normalise them themselves."""
 
 import math
 from itertools import pairwise
@@ -51,6 +51,22 @@ class MLP(nn.Module):
         for layer in (self.fc1, self.fc2, self.fc3, self.fc4, self.fc5):
             x = F.relu(layer(x))
         return self.fc6(x)
+
+
+class Tabular(nn.Module):
+    """Two hidden layers for standardised columns.
+
+    The second is wide, so that the last layer holds a mark without harm even with one output.
+    """
+
+    def __init__(self, shape: tuple[int, ...], classes: int, width: int = 128) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(math.prod(shape), width)
+        self.fc2 = nn.Linear(width, 4 * width)
+        self.fc3 = nn.Linear(4 * width, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc3(F.relu(self.fc2(F.relu(self.fc1(x.flatten(1).float())))))
 
 
 class _Block(nn.Module):

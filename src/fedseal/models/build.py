@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedseal.errors import FedsealError, first_line, nearest
-from fedseal.models.architectures import CNN, MLP, MobileNetV3, ResNet18, ViT
+from fedseal.models.architectures import CNN, MLP, MobileNetV3, ResNet18, Tabular, ViT
 from fedseal.settings import Settings
 
 BUILT_IN: dict[str, Any] = {
@@ -19,6 +19,7 @@ BUILT_IN: dict[str, Any] = {
     "resnet18": ResNet18,
     "mobilenet-v3": MobileNetV3,
     "vit": ViT,
+    "tabular": Tabular,
 }
 
 
@@ -36,10 +37,11 @@ class Blueprint(Settings):
                 f"Unknown model '{self.name}'. {nearest(self.name, BUILT_IN)} "
                 "Your own is named as file.py:build, package.module:build or timm:NAME."
             )
-        if self.name in BUILT_IN and self.name != "mlp" and len(self.shape) != 3:
+        takes_images = self.name in BUILT_IN and self.name not in ("mlp", "tabular")
+        if takes_images and len(self.shape) != 3:
             raise FedsealError(
                 f"The model {self.name} takes images, and the inputs have shape {self.shape}. "
-                "Choose mlp or your own model."
+                "Choose mlp, tabular or your own model."
             )
         try:
             model = self._construct(pretrained)

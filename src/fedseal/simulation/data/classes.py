@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedseal.data.labels import class_column, label_table
 from fedseal.errors import FedsealError, nearest
+from fedseal.wording import some_of
 
 log = logging.getLogger("fedseal")
 
@@ -106,12 +107,6 @@ def _require_one_numbering(clients: Mapping[str, set[str]], tested: set[str]) ->
                 f"{min(map(int, tested))}, with as many classes. Count them alike, or set "
                 "data.unseen_classes = 'keep' if that is meant."
             )
-
-
-def some_of(names: Sequence[str], most: int = 6) -> str:
-    """A list that is short enough for a message."""
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
 
 
 def one_spelling(names: Iterable[str]) -> dict[str, str]:

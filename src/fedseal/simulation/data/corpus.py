@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedseal.data.examples import Examples
+from fedseal.data.tables.encoding import TableEncoding
 
 
 @dataclass(frozen=True)
@@ -18,3 +19,7 @@ class Corpus:
     owners: list[Tensor] | None = None
     """Positions in `train` for each client, where the data came already divided."""
     recompressed: bool = False
+    table: TableEncoding | None = None
+    """How the inputs were made from the columns of CSV files."""
+    owner_names: list[str] | None = None
+    """The name of each client's CSV file or folder."""

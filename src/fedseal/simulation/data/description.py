@@ -6,8 +6,8 @@ from torch.utils._pytree import tree_leaves
 
 from fedseal.data.examples import Examples, rows_at_once
 from fedseal.randomness import seeded
-from fedseal.simulation.data.classes import some_of
 from fedseal.simulation.data.corpus import Corpus
+from fedseal.wording import some_of
 
 _SAMPLED, _SAMPLED_OF_A_CLIENT, _SAMPLED_CLIENTS = 64, 8, 1000
 

@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from fedseal.errors import FedsealError, first_line
 from fedseal.simulation.data.arrays import Arrays, check_shapes
-from fedseal.simulation.data.classes import some_of
+from fedseal.wording import some_of
 
 _NPZ_NAMES = ("x_train", "y_train", "x_test", "y_test")
 _IDX_NAME = re.compile(r"(\w[\w-]*-)?(train|t10k|test)-(images|labels)[-.]idx")
@@ -37,7 +37,8 @@ def read_npz(path: Path) -> Arrays:
     except _DAMAGE as error:
         raise FedsealError(
             f"{path} is not a readable .npz file ({first_line(error)}). data.source is a folder, "
-            f"or a file from numpy.savez with {', '.join(_NPZ_NAMES)}. Unpack other archives."
+            f"a CSV file with data.label, or a file from numpy.savez with {', '.join(_NPZ_NAMES)}. "
+            "Unpack other archives."
         ) from None
     return x_train, y_train, x_test, y_test
 

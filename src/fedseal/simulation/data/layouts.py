@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedseal.errors import FedsealError
-from fedseal.simulation.data.classes import some_of
 from fedseal.simulation.data.tree import Folder
+from fedseal.wording import some_of
 
 Listing = list[tuple[Path, str]]
 """Image files, each with the name of its class."""

@@ -19,6 +19,24 @@ class Reading(Settings):
     subfolders: Literal["auto", "merge"] = "auto"
     unseen_classes: Literal["refuse", "keep"] = "refuse"
     uneven_scales: Literal["refuse", "keep"] = "refuse"
+    label: str | None = None
+    numbers: tuple[str, ...] | None = None
+    categories: tuple[str, ...] | None = None
+    ignore: tuple[str, ...] | None = None
+    decimal: Literal[".", ","] | None = None
+
+    @field_validator("label", mode="before")
+    @classmethod
+    def _a_number_is_a_name(cls, label: object) -> object:
+        if isinstance(label, str) and not label.strip():
+            raise ValueError("name the column to predict")
+        return str(label) if type(label) is int else label
+
+    @field_validator("numbers", "categories", "ignore", mode="before")
+    @classmethod
+    def _one_column_is_a_list(cls, names: object) -> object:
+        names = [names] if isinstance(names, str | int) else names
+        return list(map(str, names)) if isinstance(names, list | tuple) else names
 
     @field_validator("size", mode="before")
     @classmethod

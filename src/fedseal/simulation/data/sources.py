@@ -12,6 +12,8 @@ from fedseal.simulation.data.corpus import Corpus
 from fedseal.simulation.data.files import read_cifar_folder, read_idx_folder, read_npz
 from fedseal.simulation.data.folders import read_image_folder
 from fedseal.simulation.data.reading import Reading
+from fedseal.simulation.data.tables.listing import is_table, tables_in
+from fedseal.simulation.data.tree import Folder
 
 SYSTEM_DATA = Path("/usr/share/datasets")
 _IDX_FILES = "train-images-idx3-ubyte.gz and its three sister files"
@@ -27,8 +29,15 @@ NAMES = ("sample", *_KNOWN)
 
 
 def load(source: str, reading: Reading, by_client: bool = False, device: str = "cpu") -> Corpus:
+    if reading.label and source in NAMES:
+        raise FedsealError(
+            f"data.label names a column, and data.source is {source}. Set that to a CSV file, or "
+            "to a folder with one for each client."
+        )
     try:
         path = locate(source)
+        if reading.label or (source not in NAMES and _holds_only_tables(path)):
+            return _load_tables(source, reading, by_client, device)
         if path.is_file():
             return corpus_from_arrays(read_npz(path), reading, device)
         if arrays := read_idx_folder(path) or read_cifar_folder(path):
@@ -39,6 +48,18 @@ def load(source: str, reading: Reading, by_client: bool = False, device: str = "
             f"data.source: cannot read {error.filename or source}: {error.strerror}."
         ) from None
     return replace(corpus, recompressed=False) if source == "tiny-imagenet" else corpus
+
+
+def _holds_only_tables(path: Path) -> bool:
+    return is_table(path) or (bool(tables_in(path)) and not Folder.read(path).count)
+
+
+def _load_tables(source: str, reading: Reading, by_client: bool, device: str) -> Corpus:
+    from fedseal.simulation.data.tables.corpus import read_tables  # pandas loads slowly
+
+    if source.lower().endswith(".npz"):
+        raise FedsealError("data.label names a column of a CSV file. Remove it for an .npz file.")
+    return read_tables(Path(source), reading, by_client, device)
 
 
 def locate(source: str) -> Path:

@@ -10,8 +10,8 @@ from functools import cached_property
 from pathlib import Path
 
 from fedseal.errors import FedsealError
-from fedseal.simulation.data.classes import some_of
 from fedseal.simulation.data.image_reader import JPEG_SUFFIXES
+from fedseal.wording import some_of
 
 log = logging.getLogger("fedseal")
 
@@ -44,7 +44,7 @@ class Folder:
         others: list[Path] = []
         folders = []
         for entry in path.iterdir():
-            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_NAMES:
+            if is_left_by_system(entry.name):
                 continue
             if not entry.is_dir():
                 (images if entry.suffix.lower() in _SUFFIXES else others).append(entry)
@@ -100,6 +100,10 @@ class Folder:
         if kinds := Counter(file.suffix.lower() or "without a suffix" for file in self.other_files):
             counts = [f"{count:,} {kind}" for kind, count in kinds.most_common()]
             log.warning("Files that are not images are skipped: %s.", some_of(counts))
+
+
+def is_left_by_system(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
 
 
 def natural(name: str) -> list[str]:

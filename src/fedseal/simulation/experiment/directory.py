@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from torch import nn
 
+from fedseal.data.tables.encoding import TableEncoding
 from fedseal.errors import FedsealError
 from fedseal.federation.checkpoint import CHECKPOINT_FILE, REGISTRY_FILE, read_checkpoint
 from fedseal.federation.frozen import FROZEN_FILE
@@ -189,8 +190,10 @@ class RunDirectory:
     def checkpoint(self) -> Any:
         return read_checkpoint(self.path)
 
-    def save_model(self, path: Path, model: nn.Module, blueprint: Blueprint) -> None:
-        about: dict[str, Any] = {}
+    def save_model(
+        self, path: Path, model: nn.Module, blueprint: Blueprint, table: TableEncoding | None = None
+    ) -> None:
+        about: dict[str, Any] = {"table": table.plain()} if table else {}
         if blueprint.name in BUILT_IN:
             about["model"] = blueprint.model_dump(exclude_none=True)
         write_weights(path, model.state_dict(), about)
@@ -213,7 +216,8 @@ def export(run: str | os.PathLike[str], client: int, out: str | os.PathLike[str]
     Args:
         run: The directory of a finished run.
         client: The client's number, counted from 0.
-        out: The file to write. It loads into the run's model with `load_state_dict`.
+        out: The file to write. It loads into the run's model with `load_state_dict`. After a
+            run on CSV files it also holds the columns' scales and categories, for `predict`.
 
     Returns:
         The path of that file.

@@ -12,7 +12,9 @@ from fedseal.errors import FedsealError, nearest
 from fedseal.migrations.experiments import upgrade_experiment
 from fedseal.schemes.catalogue import SCHEMES
 from fedseal.simulation.data import sources
+from fedseal.simulation.data.tables.listing import is_table, tables_in
 from fedseal.simulation.experiment.settings import Experiment, experiment_type
+from fedseal.simulation.experiment.table_defaults import table_defaults
 from fedseal.storage import as_path, read_bytes, require_known_version
 
 Tree = dict[str, Any]
@@ -29,6 +31,11 @@ def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) 
         given = _anchored(merged(source), Path.cwd())
     elif str(source) in PRESETS and not Path(source).is_file():
         given = _preset(str(source))
+        if dict(flattened(overrides or {})).get("data.label") is not None:
+            # The cap is the paper's, for its images, and would drop a table's rows unseen.
+            given.get("data", {}).pop("max_per_client", None)
+    elif is_table(as_path(source)) or tables_in(Path(source)):
+        given = _anchored({"data": {"source": source}}, Path.cwd())
     elif as_path(source).exists():
         given = _anchored(upgrade_experiment(_read(Path(source))), Path(source).parent)
     else:
@@ -41,7 +48,8 @@ def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) 
     plain = experiment_type().checked(given)
     papers = {scheme.section: scheme.paper for scheme in SCHEMES.values() if scheme.section}
     preset = papers if plain.scheme.preset == "paper" else {}
-    return experiment_type().checked(merged(plain.chosen_scheme.experiment_defaults, preset, given))
+    defaults = plain.chosen_scheme.experiment_defaults, table_defaults(plain)
+    return experiment_type().checked(merged(*defaults, preset, given))
 
 
 def _preset(name: str) -> Tree:

@@ -50,6 +50,11 @@ def measure(
     return {"loss": _mean(losses)} | ({"metric": _mean(metrics)} if metric else {})
 
 
+def r_squared(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The share of the targets' variance that the outputs explain."""
+    return 1 - (outputs - targets).square().mean() / targets.var(correction=0)
+
+
 def finite_or_none(value: float) -> float | None:
     """JSON has no NaN, and a metric may be undefined on few examples."""
     return value if isfinite(value) else None

@@ -20,7 +20,7 @@ def save_results(directory: RunDirectory, parties: Parties) -> None:
     setup, server = parties.setup, parties.server
     backdoor_outcome.save_findings(directory, setup, server.half)
     load_weights(setup.model, server.weights)
-    directory.save_model(directory.global_model, setup.model, setup.blueprint)
+    directory.save_model(directory.global_model, setup.model, setup.blueprint, setup.corpus.table)
     if setup.layout.head or server.sends_own_models:
         for client in range(len(parties.clients)):
             model = parties.model_of(client)
@@ -48,6 +48,8 @@ def summarise(parties: Parties, evaluator: Evaluator, metrics: list[Row]) -> Row
         }
         for client in everyone
     ]
+    for row, name in zip(rows, setup.corpus.owner_names or ()):
+        row["source"] = name
     for receipt in (receipt for line in metrics for receipt in line["uploads"]):
         rows[receipt["client"]]["uploads"] += 1
         rows[receipt["client"]]["accepted"] += receipt["accepted"]

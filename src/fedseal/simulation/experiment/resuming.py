@@ -23,6 +23,9 @@ def identity_of(setup: SimulationSetup) -> dict[str, Any]:
     labels = hashlib.sha256(repr(setup.corpus.class_names).encode())
     for share in setup.shares:
         labels.update(repr(share.labels.tolist()).encode())
+    # Other scales or categories would give the inputs a new meaning.
+    if table := setup.corpus.table:
+        labels.update(table.to_bytes())
     return {"settings": settings, "labels": labels.hexdigest()}
 
 
@@ -38,8 +41,9 @@ def require_resumable(directory: RunDirectory, setup: SimulationSetup) -> None:
     directory.require_settings(before["settings"], experiment, remedy)
     if before["labels"] != labels:
         raise FedsealError(
-            f"Cannot resume {directory.path}: the clients' labels or classes are not those on "
-            "which its checkpoint was trained. Restore the data, or start in a new folder."
+            f"Cannot resume {directory.path}: the clients' labels or classes, or a table's "
+            "columns, are not those on which its checkpoint was trained. Restore the data, or "
+            "start in a new folder."
         )
     if len(state.get("clients", ())) != len(setup.shares):
         raise FedsealError(f"The checkpoint in {directory.path} is from another run.")

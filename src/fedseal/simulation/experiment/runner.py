@@ -55,7 +55,8 @@ def run(
     """Simulate a federation, write its run directory, and return its summary.
 
     Args:
-        experiment: A TOML file, a preset's name, or a dictionary of settings.
+        experiment: A TOML file, a preset's name, or a dictionary of settings. With "data.label"
+            in `overrides`, it may also be a CSV file or a folder with one for each client.
         out: The run directory, which receives the models, keys, summary and report.
         overrides: Values for settings such as "federation.rounds", in place of the experiment's.
         resume: Whether to go on with the run that `out` holds. Otherwise it must be new or empty.

@@ -40,6 +40,15 @@ class Data(Reading):
             raise ValueError("give both mean and std, with a value a channel and std above 0")
         return self
 
+    @model_validator(mode="after")
+    def _tables_are_not_images(self) -> Self:
+        if self.label and (self.mean or self.size or self.pixel_max):
+            raise ValueError(
+                "mean, std, size and pixel_max are for images. A table's columns are standardised "
+                "without them"
+            )
+        return self
+
     @property
     def normalisation(self) -> Normalisation | None:
         return Normalisation(mean=self.mean, std=self.std) if self.mean and self.std else None

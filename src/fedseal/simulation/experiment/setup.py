@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fedseal.data.datasets import probe_of
 from fedseal.data.examples import Examples, from_tensors
@@ -27,7 +28,7 @@ from fedseal.simulation.data.corpus import Corpus
 from fedseal.simulation.data.description import describe
 from fedseal.simulation.data.own_datasets import from_datasets
 from fedseal.simulation.experiment.directory import RunDirectory
-from fedseal.simulation.experiment.measures import measure
+from fedseal.simulation.experiment.measures import measure, r_squared
 from fedseal.simulation.experiment.settings import Experiment
 
 log = logging.getLogger("fedseal")
@@ -114,10 +115,16 @@ def build_setup(
             model=model,
         )
     if by_client and corpus.owners is None:
-        raise FedsealError("data.partition = 'folders' needs images as SOURCE/CLIENT/CLASS/*.")
+        raise FedsealError(
+            "data.partition = 'folders' needs images as SOURCE/CLIENT/CLASS/*, or a folder with a "
+            "CSV file for each client."
+        )
     log.info("%s", describe(corpus))
-    if data.uneven_scales == "refuse":
+    if data.uneven_scales == "refuse" and not corpus.table:  # its columns were compared one by one
         require_one_scale(corpus)
+    predicts_number = corpus.table is not None and corpus.table.predicts_number
+    if predicts_number:
+        own = replace(own, loss=own.loss or F.mse_loss, metric=own.metric or r_squared)
     positions, defence = _divide(corpus, experiment)
     unused = torch.ones(len(corpus.train), dtype=torch.bool)
     unused[torch.cat(positions if defence is None else [*positions, defence])] = False
@@ -129,7 +136,7 @@ def build_setup(
     scheme = experiment.chosen_scheme
     scheme.check_task(example, is_classifier=classes > 0 and own.loss is None)
     if own.model is None and not classes and not names_code(experiment.model.name):
-        classes = _classes_to_build(corpus, experiment.model.name)
+        classes = 1 if predicts_number else _classes_to_build(corpus, experiment.model.name)
     blueprint = Blueprint(
         name="own" if own.model is not None else experiment.model.name,
         shape=tuple(example.shape[1:]) if isinstance(example, Tensor) else (),

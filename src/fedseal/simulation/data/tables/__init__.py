@@ -1,0 +1,1 @@
+"""A simulation's data from CSV files."""
