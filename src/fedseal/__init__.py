@@ -31,6 +31,15 @@ if TYPE_CHECKING:
     from fedseal.fingerprints.scanning.rows import Scanned as Scanned
     from fedseal.fingerprints.scanning.scan import scan as scan
     from fedseal.fingerprints.tracing import trace as trace
+    from fedseal.parcels.disclosing import Disclosed as Disclosed
+    from fedseal.parcels.disclosing import disclose as disclose
+    from fedseal.parcels.offering import Offer as Offer
+    from fedseal.parcels.offering import offer as offer
+    from fedseal.parcels.packing import issue_parcels as issue_parcels
+    from fedseal.parcels.requesting import Request as Request
+    from fedseal.parcels.requesting import request as request
+    from fedseal.parcels.unpacking import Unpacked as Unpacked
+    from fedseal.parcels.unpacking import unpack as unpack
     from fedseal.registry.registration import Registration as Registration
     from fedseal.registry.timestamps import Timestamp as Timestamp
     from fedseal.schemes.robwe.checks import check_model as check_model
@@ -57,16 +66,19 @@ _HOMES = {
     "Count": "watermarks.count",
     "Delivery": "fingerprints.deliveries",
     "DetectionRates": "watermarks.queries",
+    "Disclosed": "parcels.disclosing",
     "FedsealError": "errors",
     "Filing": "disputes.filing",
     "Finding": "disputes.finding",
     "Fingerprinter": "fingerprints.issuing",
     "Leak": "fingerprints.result",
     "Ledger": "fingerprints.ledger",
+    "Offer": "parcels.offering",
     "Receipt": "federation.messages",
     "Registration": "registry.registration",
     "Release": "fingerprints.releases",
     "Reproduction": "simulation.reproduce.reproducing",
+    "Request": "parcels.requesting",
     "RobWEClient": "schemes.robwe.client",
     "RobWEServer": "schemes.robwe.server",
     "Ruling": "disputes.finding",
@@ -75,24 +87,30 @@ _HOMES = {
     "Scanned": "fingerprints.scanning.rows",
     "Timestamp": "registry.timestamps",
     "Trace": "fingerprints.result",
+    "Unpacked": "parcels.unpacking",
     "Upload": "federation.messages",
     "Verdict": "verification.verdict",
     "attack": "simulation.experiment.attacking",
     "check_model": "schemes.robwe.checks",
     "claim": "disputes.filing",
     "copies": "fingerprints.ledger",
+    "disclose": "parcels.disclosing",
     "export": "simulation.experiment.directory",
     "issue": "fingerprints.releases",
+    "issue_parcels": "parcels.packing",
     "judge": "disputes.judging",
+    "offer": "parcels.offering",
     "paper_tables": "simulation.reproduce.reproducing",
     "predict": "simulation.experiment.predicting",
     "report": "simulation.experiment.reporting",
     "reproduce": "simulation.reproduce.reproducing",
+    "request": "parcels.requesting",
     "run": "simulation.experiment.runner",
     "sample_data": "data.sample_data",
     "scan": "fingerprints.scanning.scan",
     "stamp": "disputes.stamping",
     "trace": "fingerprints.tracing",
+    "unpack": "parcels.unpacking",
     "verify": "verification.verifying",
 }
 __all__ = list(_HOMES)

@@ -10,7 +10,7 @@ from support import ROOT, assert_close
 import fedseal
 from fedseal import Fingerprinter
 from fedseal.disputes.judging import judge
-from fedseal.fingerprints.folder import KeeperFolder
+from fedseal.fingerprints.folder import RECORD_VERSION, KeeperFolder
 
 FIRST, SECOND = ROOT / "tests/stored/v2/fingerprints", ROOT / "tests/stored/v3/fingerprints"
 
@@ -35,7 +35,7 @@ def test_a_version_1_keeper_gives_a_newcomer_a_relative_offset_and_traces_both(t
     unmarked = dict(list(KeeperFolder(folder).models.values())[-1].weights())
     copy = Fingerprinter(folder).issue(unmarked, to="east")
     assert all(torch.equal(copy[name].sign(), unmarked[name].sign()) for name in copy)
-    assert KeeperFolder(folder).version == 3
+    assert KeeperFolder(folder).version == RECORD_VERSION
     assert fedseal.trace(copy, folder).recipients == ("east",)
     assert fedseal.trace(FIRST / "south-round-2.safetensors", folder).recipients == ("south",)
 

@@ -1,15 +1,20 @@
 """Tracing a suspect whose weights can be read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+
+from torch import Tensor
 
 from fedseal.errors import CannotCheck
 from fedseal.fingerprints.decision import Score, count_tests, decide, with_conclusiveness
 from fedseal.fingerprints.history import History, RecordedModel
 from fedseal.fingerprints.leading import RANKS, LeadingPart
+from fedseal.fingerprints.precision import precision_of
 from fedseal.fingerprints.readings import Readings, readings_of
+from fedseal.fingerprints.residuals import Sample
 from fedseal.fingerprints.result import Trace
 from fedseal.fingerprints.scoring import (
+    Reading,
     marked_values,
     may_read_further,
     scores_of,
@@ -38,6 +43,28 @@ def trace_weights(suspect: Suspect, history: History) -> Trace:
         notes.insert(0, f"A disguise was undone first: {', '.join(readings.undone)}.")
     unchecked += _sampled(history)
     return replace(found, notes=tuple(notes), unchecked=tuple(unchecked))
+
+
+def weight_directions(
+    suspect: Suspect, history: History
+) -> Iterator[Iterator[tuple[str, int, Tensor]]]:
+    """Each direction that the test sets against the noise on the history's one model.
+
+    A direction comes in pieces: a tensor's name, a position in it, and the values from there on.
+    """
+    readings = readings_of(suspect, history.models, history.sampling)
+    ids = [model.marking.id for model in history.models]
+
+    def pieces(reading: Reading, part: LeadingPart | None) -> Iterator[tuple[str, int, Tensor]]:
+        for residual in reading(Sample(ids, leading=part)):
+            factors = precision_of(residual)
+            if residual.amplitudes is not None:
+                factors = factors * residual.amplitudes
+            yield residual.tensor, residual.start, (factors * residual.values)[0].flatten()
+
+    yield from (pieces(reading, None) for reading in readings.each)
+    for part in (LeadingPart(rank, _origin(suspect, history)) for rank in RANKS):
+        yield from (pieces(reading, part) for reading in readings.each)
 
 
 def _sampled(history: History) -> list[str]:

@@ -18,7 +18,7 @@ from fedseal.registry.keys import public_key
 from fedseal.storage import as_path, read_json, require_known_version
 
 SECRET_FILE, RECORD_FILE = "secret.json", "record.jsonl"
-RECORD_VERSION = 3
+RECORD_VERSION = 4
 
 
 @dataclass
@@ -59,7 +59,8 @@ class KeeperFolder:
         """Oldest first."""
         self.known = KnownNames()
         self._delivered: set[tuple[str, str]] = set()
-        self._labels: dict[tuple[str, ...], str] = {}
+        self.labels: dict[tuple[str, ...], str] = {}
+        """The last label of each release, by the hashes of its models."""
         self.record = RecordFile(self.path / RECORD_FILE)
         self.awaiting_aggregate: set[str] = set()
         """The recipients of each model whose uploads came back after the last one was stored."""
@@ -122,6 +123,7 @@ class KeeperFolder:
                         entry["ties"],
                         relative,
                         entry.get("strength"),
+                        entry.get("parcel", 0),
                     )
                     model = IssuedModel(marking, self.model_path(marking.sha256))
                     self.models.setdefault(marking.id, model).stored = True
@@ -148,7 +150,7 @@ class KeeperFolder:
         self.deliveries.append(delivery)
         self._delivered |= copies
         if delivery.label:
-            self._labels[delivery.models] = delivery.label
+            self.labels[delivery.models] = delivery.label
         for marking in delivery.markings:
             self._note_copy(marking, delivery.recipient, delivery.round)
 

@@ -270,11 +270,14 @@ class Fingerprinter:
         return [*self._frozen, *(weights.keys() - trained - layers if trained else ())]
 
     def _stored(self, hashed: HashedModel, frozen: list[str]) -> IssuedModel:
+        return self._keeper.store(hashed.weights, hashed.digests, self._planned(hashed, frozen))
+
+    def _planned(self, hashed: HashedModel, frozen: list[str]) -> Marking:
         strength = self._keeper.settings.get("strength")
         if hashed.marking is None or hashed.strength != strength:
             hashed.strength = strength
             hashed.marking = plan_marking(hashed.weights, hashed.digests.tensors, strength, frozen)
-        return self._keeper.store(hashed.weights, hashed.digests, hashed.marking)
+        return hashed.marking
 
     def _sent_before(
         self, recipient: str, hashed: HashedModel, frozen: list[str]
@@ -284,7 +287,7 @@ class Fingerprinter:
             marking = model.marking
             if marking.sha256 == hashed.sha256 and recipient in model.recipients:
                 marks_frozen = any(is_frozen(name, frozen) for name in marking.scales)
-                if model.has_current_settings and not marks_frozen:
+                if model.has_current_settings and not marks_frozen and not marking.parcel:
                     return self._keeper.store(hashed.weights, hashed.digests, marking)
         return None
 

@@ -32,13 +32,17 @@ class Marking:
     """The tensors whose scale is a share of each weight, and not a size of its own."""
     strength: float | None = field(default=None, compare=False)
     """The setting from which the scales came, where it is known. It is only shown to the user."""
+    parcel: int = 0
+    """Which of a recipient's parcels of this model it marks, from 1. An ordinary copy has 0."""
 
     @cached_property
     def id(self) -> str:
         """Seeds the offsets, so that no part of a marking can be chosen to suit them."""
-        content = [self.sha256, dict(self.scales), dict(self.ties)]
+        content: list[object] = [self.sha256, dict(self.scales), dict(self.ties)]
         if self.relative:
             content.append(sorted(self.relative))
+        if self.parcel:
+            content.append(self.parcel)
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     def amplitudes(self, name: str, unmarked: Tensor) -> Tensor:

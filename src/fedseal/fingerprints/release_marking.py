@@ -6,6 +6,7 @@ from pathlib import Path
 from fedseal.fingerprints.copies import marked_entries
 from fedseal.fingerprints.folder import IssuedModel
 from fedseal.fingerprints.issuing import Fingerprinter, HashedModel
+from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.planning import FEWEST_VALUES
 from fedseal.formats.lazy_weights import Entries, LazyWeights
 from fedseal.formats.writing import Contents, Part
@@ -30,6 +31,11 @@ class ReleasedModel(Fingerprinter):
     def bytes_to_store(self) -> int:
         is_stored = self._keeper.model_path(self.hashed.sha256).exists()
         return 0 if is_stored else self.hashed.weights.nbytes
+
+    @property
+    def marking(self) -> Marking:
+        """That of a new ordinary copy."""
+        return self._planned(self.hashed, list(self._frozen))
 
     def put_on_record(self, recipient: str) -> IssuedModel:
         """Has the recipient tested from now on. It counts as delivered only once files are."""
@@ -80,7 +86,10 @@ class Marker:
             changed |= released.variants.changes(released.copy_for(recipient, model))
             self.models.setdefault(recipient, []).append(model)
             self.strengths |= dict.fromkeys(released.variants.parts, model.marking.strength)
+        self.require_no_unmarked_repeat(changed)
+        return changed
+
+    def require_no_unmarked_repeat(self, changed: Mapping[Part, Entries]) -> None:
         if not self._is_checked:  # every recipient's offsets are on the same tensors
             require_no_unmarked_repeat(changed, self._frozen)
             self._is_checked = True
-        return changed

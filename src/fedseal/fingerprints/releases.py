@@ -1,7 +1,7 @@
 """`issue`: a fingerprinted copy of a model's file or folder for each recipient."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -23,10 +23,10 @@ from fedseal.storage import File, as_path
 
 @dataclass(frozen=True)
 class Release:
-    """What `issue` wrote."""
+    """What `issue` or `issue_parcels` wrote."""
 
     copies: Mapping[str, Path]
-    """For each recipient, the file or folder that opens its copy."""
+    """For each recipient, the file or folder that opens its copy, or its parcel."""
     left_out: Mapping[str, str]
     """The reason for each file, folder and checkpoint entry that the copies lack."""
     unmarked: tuple[str, ...]
@@ -37,6 +37,8 @@ class Release:
     """The name under which the release is on record."""
     strengths: Mapping[str, float | None]
     """The strength of each part that has a fingerprint. None if fedseal 0.2 first marked it."""
+    public_keys: Mapping[str, str] = field(default_factory=dict)
+    """For each recipient of a parcel, the key that signed its request, in hexadecimal."""
 
 
 def issue(
@@ -80,18 +82,10 @@ def issue(
     source, folder = as_path(model), as_path(out)
     keeper = find_keeper(keys) or as_path(keys)
     names, label = _recipients(to, to_file, to_last, keeper), release_label(label)
-    patterns = [frozen] if isinstance(frozen, str) else list(frozen)
     try:
         destination = Destination(folder, keeper, names)
-        _require_places(source, names, keeper, folder)
-        contents = contents_of(source, lambda f: _why_unfit(f, patterns), destination.holds_copies)
-        _require_matches(contents.parts, patterns)
-        # Only hashing tells whether a keeper that has models has this one.
-        has_models = any(keeper.glob("models/*"))
-        _require_room(contents, destination, keeper, 0 if has_models else contents.nbytes)
-        public = {part: _frozen_in(part, patterns) for part in contents.parts}
-        marker = Marker(contents, keeper, strength, public)
-        _require_room(contents, destination, keeper, sum(m.bytes_to_store for m in marker.released))
+        require_places(source, names, keeper, folder)
+        contents, marker = open_release(source, keeper, destination, strength, frozen)
         record = WritableFolder(keeper, None)
 
         def add_deliveries(hashes: Mapping[str, Mapping[str, str]]) -> None:
@@ -117,6 +111,27 @@ def issue(
     )
 
 
+def open_release(
+    source: Path,
+    keeper: Path,
+    destination: Destination,
+    strength: float | None,
+    frozen: str | Iterable[str],
+    room: float = 1,
+) -> tuple[Contents, Marker]:
+    """Reads and hashes a release, if the disk has `room` times its size for each recipient."""
+    patterns = [frozen] if isinstance(frozen, str) else list(frozen)
+    contents = contents_of(source, lambda f: _why_unfit(f, patterns), destination.holds_copies)
+    _require_matches(contents.parts, patterns)
+    copies = destination.out, destination.bytes_needed(int(room * contents.nbytes))
+    # Only hashing tells whether a keeper that has models has this one.
+    require_room([copies, (keeper, 0 if any(keeper.glob("models/*")) else contents.nbytes)])
+    public = {part: _frozen_in(part, patterns) for part in contents.parts}
+    marker = Marker(contents, keeper, strength, public)
+    require_room([copies, (keeper, sum(model.bytes_to_store for model in marker.released))])
+    return contents, marker
+
+
 def _recipients(
     to: str | Iterable[str], to_file: File | None, to_last: bool, keeper: Path
 ) -> list[str]:
@@ -131,13 +146,6 @@ def _recipients(
     if not names:
         raise FedsealError("Name at least one recipient, with --to, --to-file or --to-last.")
     return list(dict.fromkeys(map(recipient_name, names)))
-
-
-def _require_room(
-    contents: Contents, destination: Destination, keeper: Path, bytes_to_store: int
-) -> None:
-    copies = destination.bytes_needed(contents.nbytes)
-    require_room([(destination.out, copies), (keeper, bytes_to_store)])
 
 
 def _spellings(part: Part, name: str) -> tuple[str, ...]:
@@ -171,7 +179,7 @@ def _why_unfit(file: ModelFile, patterns: list[str]) -> str | None:
     return None
 
 
-def _require_places(model: Path, names: list[str], keys: Path, folder: Path) -> None:
+def require_places(model: Path, names: list[str], keys: Path, folder: Path) -> None:
     if not model.exists():
         raise FedsealError(f"Cannot read the model {model}: No such file or directory.")
     if keys.resolve().is_relative_to(model.resolve()):

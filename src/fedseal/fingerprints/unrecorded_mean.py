@@ -22,6 +22,7 @@ _SHOW_TOGETHER = 4.0
 _ROUNDS_SEARCHED = 4
 _VALUES_COMPARED = 1 << 13
 _TENSORS_COMPARED = 16
+_DEVIATIONS_OF_CHANCE = 6
 
 
 def perhaps_senders(history: History, scores: Sequence[Score]) -> set[str]:
@@ -73,7 +74,23 @@ def _is_mix_of_copies(found: Tensor, name: str, model: RecordedModel) -> bool:
         amplitudes * noise(secret, model.marking.id, name, len(unmarked))
         for secret in model.secrets.values()
     ]
-    return _is_rounding(found, unmarked, torch.stack(offsets, 1).double())
+    columns = torch.stack(offsets, 1).double()
+    if model.marking.parcel:
+        return _is_second_noise(found, unmarked, columns, amplitudes)
+    return _is_rounding(found, unmarked, columns)
+
+
+def _is_second_noise(found: Tensor, unmarked: Tensor, offsets: Tensor, amplitudes: Tensor) -> bool:
+    """Copies from parcels also hold a noise that the keeper cannot make, as large as the usual.
+
+    Each value counts in units of its offset, so that training shows in the small weights.
+    """
+    units = amplitudes.abs().clamp(min=0.01 * float(amplitudes.abs().mean()) + 1e-30)
+    move, columns = (found.double() - unmarked) / units, offsets / units.view(-1, 1)
+    usual = columns @ torch.linalg.lstsq(columns, move[:, None]).solution[:, 0]
+    rounding = torch.finfo(found.dtype).eps / 2 * (found.double() / units).norm()
+    by_chance = _DEVIATIONS_OF_CHANCE / len(move) ** 0.5
+    return bool((move - usual).norm() <= (1 + by_chance) * usual.norm() + rounding)
 
 
 def _is_rounding(found: Tensor, unmarked: Tensor, offsets: Tensor | None) -> bool:

@@ -83,7 +83,7 @@ class WritableFolder(KeeperFolder):
         self.add(
             event="delivered",
             to=recipient,
-            label=label or self._labels.get(hashes),
+            label=label or self.labels.get(hashes),
             round=int(round),
             time=None if must_repeat else datetime.now(UTC).isoformat(timespec="seconds"),
             models=hashes,
@@ -123,6 +123,7 @@ class WritableFolder(KeeperFolder):
                 ties=marking.ties,
                 relative=sorted(marking.relative),
                 strength=marking.strength,
+                parcel=marking.parcel or None,
             )
             self._keep_within(budget * 1e6, path)
         return self.models[marking.id]

@@ -30,7 +30,8 @@ def trace_queries(
     # Every test point and round is corrected for, also those that were not reached.
     tries = methods * len(inquiry.test_points) * pairs
     best: dict[tuple[str, str], Score] = {}
-    for count, scores in scores_at_each_test_point(inquiry, architecture, alike):  # noqa: B007
+    tests = scores_at_each_test_point(inquiry, architecture, alike, options.on_direction)
+    for count, scores in tests:  # noqa: B007
         for score in scores:
             key = score.recipient, score.model_id
             best[key] = max(best.get(key, score), score, key=lambda score: score.unexplained)

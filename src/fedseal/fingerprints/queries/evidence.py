@@ -15,7 +15,7 @@ from fedseal.fingerprints.history import RecordedModel
 from fedseal.fingerprints.images import IMAGE_FACTOR
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.queries.architecture import Architecture
-from fedseal.fingerprints.queries.inquiry import Inquiry
+from fedseal.fingerprints.queries.inquiry import Inquiry, OnDirection
 from fedseal.fingerprints.queries.surrogate import Surrogate
 from fedseal.models.weights import Weights
 
@@ -33,7 +33,10 @@ Loader = Callable[[RecordedModel], Surrogate]
 
 
 def scores_at_each_test_point(
-    inquiry: Inquiry, architecture: Architecture, models: Sequence[RecordedModel]
+    inquiry: Inquiry,
+    architecture: Architecture,
+    models: Sequence[RecordedModel],
+    on_direction: OnDirection | None = None,
 ) -> Iterator[tuple[int, list[Score]]]:
     """The models are in the order of their rounds.
 
@@ -66,6 +69,8 @@ def scores_at_each_test_point(
         scores = []
         for model, surrogate in tested.items():
             direction = guiding if model is guide else inquiry.direction(surrogate)
+            if on_direction:
+                on_direction(model.marking, direction)
             later = models[models.index(model) + 1 :]
             likely = [*later[:_NEXT_ROUNDS], *later[-1:], *[m for m in ranked if m in later][:1]]
             checked = list(dict.fromkeys(likely))

@@ -1,10 +1,14 @@
 """What tracing needs from a suspect's answers, whatever their kind."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 
+from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.queries.surrogate import Surrogate
 from fedseal.models.weights import Weights
+
+OnDirection = Callable[[Marking, Weights], None]
 
 
 class Inquiry(ABC):

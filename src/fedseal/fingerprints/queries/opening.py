@@ -10,7 +10,7 @@ from fedseal.errors import CannotCheck
 from fedseal.fingerprints.queries.architecture import Architecture, classes_in
 from fedseal.fingerprints.queries.example_files import read_examples
 from fedseal.fingerprints.queries.inputs import as_batch, token_examples
-from fedseal.fingerprints.queries.inquiry import Inquiry
+from fedseal.fingerprints.queries.inquiry import Inquiry, OnDirection
 from fedseal.fingerprints.queries.score_inquiry import ScoreInquiry
 from fedseal.fingerprints.queries.surrogate import Surrogate
 from fedseal.fingerprints.queries.text_inquiry import PromptInquiry, TextInquiry
@@ -42,6 +42,8 @@ class QueryOptions:
     served_model: str | None = None
     timeout: float = 30
     progress: Progress | None = None
+    on_direction: OnDirection | None = None
+    """Is shown each direction that is set against the noise."""
 
     def __post_init__(self) -> None:
         cap = self.queries

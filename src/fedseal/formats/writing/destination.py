@@ -34,10 +34,7 @@ class Destination:
     def __init__(self, out: Path, keeper: Path, names: Sequence[str]) -> None:
         self.out, self._keeper, self._names = out, keeper, names
         for name in names:
-            if name.startswith(".") or "/" in name or "\\" in name or Path(name).name != name:
-                raise FedsealError(
-                    f"'{name}' cannot name a folder. Use no slash and no leading dot."
-                )
+            require_plain_name(name)
         present = [entry.name for entry in out.iterdir()] if out.is_dir() else []
         spellings = defaultdict(set)
         for name in [*names, *(unicodedata.normalize("NFC", name) for name in present)]:
@@ -96,6 +93,11 @@ class Destination:
         record(hashes)
         for name in self._names:
             _replace(self.out / name, outdated[name], staging / name, files)
+
+
+def require_plain_name(name: str) -> None:
+    if name.startswith(".") or "/" in name or "\\" in name or Path(name).name != name:
+        raise FedsealError(f"'{name}' cannot name a folder. Use no slash and no leading dot.")
 
 
 def written_files(keeper: Path) -> dict[str, list[tuple[str, str]]]:
