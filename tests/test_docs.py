@@ -76,7 +76,8 @@ def test_the_demo_and_the_pages_that_work_on_its_files(tmp_path):
     with chdir(tmp_path):
         shown = cli(*DEMO.split()).output
         verdicts = re.findall("(?:NOT )?VERIFIED", shown)
-        assert verdicts == ["VERIFIED", "NOT VERIFIED"] * 2 and "None survives" in shown
+        assert verdicts == ["VERIFIED", "NOT VERIFIED"] * 2 + ["NOT VERIFIED", "VERIFIED"]
+        assert "None survives" in shown and "clears it" in shown and "does not rest on" in shown
         assert re.findall(r"  (clinic-\d+): ", shown) == ["clinic-7", "clinic-12", "clinic-3"]
         for page in ON_THE_DEMO:
             follow(page)

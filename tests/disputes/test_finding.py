@@ -80,7 +80,7 @@ def test_a_mark_rests_on_no_keeper_and_has_no_terms_of_a_leak(marked, tmp_path):
     assert "This claim is conclusive:" in finding.summary()[1]
     assert finding.summary()[2].startswith("It does not rest on a keeper's word.")
     text = text_of(page)
-    assert "Accused Other Ltd the claimant" in text and "Bit One of" in text
+    assert "Accused Other Ltd the claimant" in text and "Bit One yes-or-no" in text
     assert hashlib.sha256(marked.suspect.read_bytes()).hexdigest() in text
     assert not any(word in text for word in ("Fingerprint", "Score", "delivery", "rival"))
 

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from fedseal.cli.console import out
+from fedseal.cli.demo_parcels import prove_a_leak
 from fedseal.cli.run import train
 from fedseal.wording import command_line
 
@@ -14,7 +15,7 @@ def demo(
         Path | None, typer.Option("--out", metavar="DIR", help="By default a new one in runs/.")
     ] = None,
 ) -> None:
-    """Run both schemes on the embedded sample, verify, and trace leaked copies."""
+    """Run both schemes on the embedded sample, verify, and trace and prove leaks."""
     from fedseal.simulation.experiment.directory import RunDirectory, export
     from fedseal.simulation.experiment.reporting import write_report
     from fedseal.verification.verifying import verify
@@ -45,6 +46,7 @@ def demo(
     out.print(f"  {command_line('trace', model, '--keys', robwe.keys)}")
     out.print(f"  {command_line('attack', robwe.path)}\n")
     _trace_leaks(sanitizer.global_model, folder)
+    prove_a_leak(sanitizer.global_model, folder / "parcels")
 
 
 def _trace_leaks(model: Path, folder: Path) -> None:

@@ -5,6 +5,7 @@ import typer
 
 from fedseal.cli.console import AsJson, out, print_json, progress
 from fedseal.cli.particulars import AccusedNames, CaseReference, ClaimantName, FoundAt, accused_in
+from fedseal.cli.recipient_keys import RecipientKey, keys_in
 from fedseal.cli.stamp import Certificates
 from fedseal.cli.trace import Examples, Queries, ServedModel
 from fedseal.cli.verify import Base, Model, Timeout
@@ -20,6 +21,13 @@ def judge(
     certificates: Certificates = None,
     digest: Annotated[
         list[str] | None, typer.Option(metavar="HEX", help="A registry's digest, as published.")
+    ] = None,
+    recipient_key: RecipientKey = None,
+    disclosure: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="An accused's answer, from disclose.")
+    ] = None,
+    refused: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="An accused who refused to disclose.")
     ] = None,
     file: Annotated[
         Path | None,
@@ -51,6 +59,9 @@ def judge(
             model=model,
             certificates=certificates or (),
             digests=digest or (),
+            recipient_keys=keys_in(recipient_key),
+            disclosures=disclosure or (),
+            refused=refused or (),
             examples=examples,
             queries=queries,
             served_model=served_model,

@@ -9,10 +9,11 @@ from pydantic import ValidationError
 
 from fedseal.disputes.account import Account
 from fedseal.disputes.attaching import attempts
-from fedseal.disputes.claims import Claim
+from fedseal.disputes.claims import Claim, Version
 from fedseal.disputes.grounds import Case, Models, Outcome
 from fedseal.disputes.key_grounds import KeyGrounds, secret_to_reveal
 from fedseal.disputes.leak_grounds import MAX_RECIPIENTS, LeakGrounds
+from fedseal.disputes.parcel_grounds import provable_leak
 from fedseal.disputes.particulars import Particulars
 from fedseal.disputes.subject import Subject
 from fedseal.errors import CannotCheck, FedsealError, nearest
@@ -93,10 +94,14 @@ def claim_leak(
         return Draft(Outcome(verified=False, headline=headline, notes=found.notes))
     if len(leaks) > MAX_RECIPIENTS:
         raise FedsealError(f"A claim names up to {MAX_RECIPIENTS}. Choose them with --recipient.")
+    chosen = [provable_leak(subject, keeper, history, leak, found.method) for leak in leaks]
+    leaks, evidence = [leak for leak, _ in chosen], {leak.recipient: own for leak, own in chosen}
     for attempt in attempts(keeper, history.models, found, leaks):
-        grounds, case = attempt.grounds, Case(subject, keeper.public_key, attempt.models, registry)
+        grounds = attempt.grounds.with_evidence(evidence)
+        case = Case(subject, keeper.public_key, attempt.models, registry)
         outcome = _tested(grounds, case, found)
-        is_weaker = all(leak.conclusive for leak in leaks) and not outcome.conclusive
+        is_enough = outcome.conclusive or outcome.awaits_disclosure
+        is_weaker = all(leak.conclusive for leak in leaks) and not is_enough
         if len(outcome.recipients) == len(leaks) and not (grounds.has_excerpts and is_weaker):
             break
         if registry and keeper.public_key not in registry.members.keepers:
@@ -131,10 +136,8 @@ def _draft(
     suspect, model = case.subject.suspect, case.subject.options.model
     is_local = suspect.sha256 and not is_on_hub(suspect.name)
     stated = particulars.only_about(grounds.accused())
-    is_sampled = isinstance(grounds, LeakGrounds) and grounds.sample is not None
     claim = Claim(
-        # The oldest that can hold it, so that an arbiter need not upgrade without cause.
-        version=4 if is_sampled else 3 if stated or account else 1,
+        version=_oldest_version(grounds, has_statements=bool(stated or account)),
         claimant=case.claimant,
         made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         # The folders of the claimant's machine are nobody's business.
@@ -147,6 +150,16 @@ def _draft(
         account=account,
     )
     return Draft(outcome, claim.signed(secret), case.models)
+
+
+def _oldest_version(grounds: KeyGrounds | LeakGrounds, has_statements: bool) -> Version:
+    """The oldest that can hold a claim, so that an arbiter need not upgrade without cause."""
+    if isinstance(grounds, LeakGrounds):
+        if any(marked.parcel for marked in (*grounds.copies, *(grounds.history or ()))):
+            return 5
+        if grounds.sample is not None:
+            return 4
+    return 3 if has_statements else 1
 
 
 def _writable(name: str) -> str:

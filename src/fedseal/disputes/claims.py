@@ -36,7 +36,8 @@ MAX_TEXT_BYTES = 32 << 20
 MAX_FILE_BYTES = 64 << 30
 MAX_VALUES = 500_000
 _LENGTH_BYTES = 8
-_NEWEST_VERSION = 4
+_NEWEST_VERSION = 5
+Version = Literal[1, 2, 3, 4, 5]
 Text = Annotated[str, Field(max_length=4096)]
 
 
@@ -44,9 +45,9 @@ class Claim(Record):
     """What an arbiter needs to repeat a check, signed by the claimant."""
 
     format: Literal["fedseal-claim"] = "fedseal-claim"
-    version: Literal[1, 2, 3, 4] = 1
+    version: Version = 1
     """A claim about fingerprints has a history from version 2. Version 3 has statements,
-    and version 4 is tested on a sample of a large model."""
+    version 4 is tested on a sample of a large model, and version 5 has the markings of parcels."""
     claimant: Bytes32
     """Its public key."""
     made: Text

@@ -1,12 +1,13 @@
 """`claim`: testing a claim, and writing it if it holds."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fedseal.disputes.claiming import claim_leak, claim_mark
 from fedseal.disputes.claims import is_claim
+from fedseal.disputes.parcel_verdict import reasons
 from fedseal.disputes.particulars import Accused, Particulars
 from fedseal.disputes.subject import Subject
 from fedseal.errors import FedsealError, as_cannot_check
@@ -34,6 +35,10 @@ class Filing:
     """What the claim's reader learns."""
     lines: tuple[str, ...]
     """The result in words."""
+    recovered: tuple[str, ...] = ()
+    """Those whose secret number, from a parcel, was recovered from the suspect."""
+    readings: Mapping[str, str] = field(default_factory=dict)
+    """For each accused who was sent a parcel, the bits that it can answer with `disclose`."""
 
     def __bool__(self) -> bool:
         return self.file is not None
@@ -116,7 +121,9 @@ def claim(
         else:
             draft = claim_leak(subject, as_path(keys or ""), record, chosen, no_uploads, stated)
     outcome = draft.outcome
-    opening = outcome.opening() if outcome.verified else [outcome.headline]
+    opening = outcome.opening()
+    if not outcome.verified:
+        opening = [outcome.headline, *reasons(outcome.parcel_verdicts)]
     lines = [*opening, *outcome.details, *outcome.notes]
     if draft.claim is None:
         return Filing(None, False, outcome.p_value, (), (), tuple(lines))
@@ -127,5 +134,12 @@ def claim(
     if not (record and record.stamps):
         lines.append("It holds no timestamp: an arbiter cannot date it without a published digest.")
     return Filing(
-        file, outcome.conclusive, outcome.p_value, outcome.recipients, reveals, tuple(lines)
+        file,
+        outcome.conclusive,
+        outcome.p_value,
+        outcome.recipients,
+        reveals,
+        tuple(lines),
+        recovered=tuple(name for name, own in outcome.parcel_verdicts.items() if own.shows_bits),
+        readings=draft.claim.grounds.readings(),
     )

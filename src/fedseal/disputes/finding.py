@@ -7,6 +7,7 @@ from typing import Any
 
 from fedseal.disputes.claims import Claim
 from fedseal.disputes.grounds import Outcome
+from fedseal.disputes.parcel_verdict import Result
 from fedseal.disputes.particulars import Particulars
 from fedseal.registry.entries import printable
 from fedseal.registry.timestamps import Timestamp
@@ -108,6 +109,9 @@ class Ruling:
             "rests_on_keeper": self.outcome.rests_on_keeper,
             "p_value": self.outcome.p_value,
             "recipients": self.outcome.recipients,
+            "proved": self.outcome.with_result(Result.PROVED),
+            "refuted": self.outcome.with_result(Result.REFUTED),
+            "readings": self.claim.grounds.readings(),
             "committed": self.outcome.position is not None if registry else None,
             "registry_digest": registry.digest if registry else None,
             "dated": self.dated.time.isoformat() if self.dated else None,

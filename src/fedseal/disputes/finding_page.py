@@ -110,6 +110,12 @@ def _unchecked(finding: Finding) -> Iterator[str]:
     )
     if any(ruling.outcome.recipients for ruling in finding.rulings):
         yield "Which person passed the copy on, and whether it was given away or stolen."
+    if any(ruling.outcome.parcel_verdicts for ruling in finding.rulings):
+        yield (
+            "How a copy from a parcel reached the keeper, and who published this file. A keeper "
+            "who has once seen that copy can make it again."
+        )
+        yield "The parcel protocol itself. Nobody outside the fedseal project has reviewed it."
     if any(marks) and finding.base is None:
         yield (
             "Whether a public model shows the same mark. A claimant who published a marked "

@@ -2,13 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from fedseal.disputes.answers import Answers, Question
+from fedseal.disputes.parcel_verdict import ParcelVerdict, Result, reasons
 from fedseal.disputes.subject import Subject
 from fedseal.fingerprints.digests import digests_matching, with_digests
 from fedseal.formats.lazy_weights import LazyWeights
+from fedseal.parcels.documents import SignedRequest
 from fedseal.records import Record
 from fedseal.registry.registry import Registry
 
@@ -35,6 +38,7 @@ class Case:
     """The position of the registry's digest that the arbiter knows from elsewhere."""
     architecture: str | None = None
     """As the claimant names it."""
+    answers: Answers = field(default_factory=Answers)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +61,14 @@ class Outcome:
     rests_on_keeper: bool = False
     """Whether only the keeper's word ties the copy to its recipient."""
     reliance: tuple[str, ...] = ()
-    """Why it does or does not, where there is more to say than for an ordinary copy."""
+    """Why the claim of a mark needs no keeper's word."""
+    parcel_verdicts: Mapping[str, ParcelVerdict] = field(default_factory=dict)
+    """For each accused whose fingerprint shows and whose copy came from a parcel."""
+    awaits_disclosure: bool = False
+    """Whether a disclosure is all that it lacks to be conclusive."""
+
+    def with_result(self, result: Result) -> tuple[str, ...]:
+        return tuple(name for name, own in self.parcel_verdicts.items() if own.result is result)
 
     def opening(self) -> list[str]:
         """The answer, whether it is conclusive, and whether it rests on the keeper's word."""
@@ -72,15 +83,26 @@ class Outcome:
             )
         if self.verified:
             return "This claim is not conclusive, because the claimant could have made it fit."
+        if self.with_result(Result.REFUTED):
+            return "This claim is not upheld, because the evidence contradicts it."
         return "This claim is not upheld. That does not prove the opposite."
 
     def _on_keepers_word(self) -> str:
+        why = reasons(self.parcel_verdicts)
         if not self.rests_on_keeper:
-            return " ".join(["It does not rest on a keeper's word.", *self.reliance])
-        reasons = self.reliance or (_KEEPER_MADE_THE_COPY,)
-        if not self.verified and not self.reliance:
-            return "Had it been upheld, it would have rested on the keeper's word."
-        return " ".join(["It rests on the keeper's word.", *reasons])
+            return " ".join(["It does not rest on a keeper's word.", *self.reliance, *why])
+        if not self.verified:
+            return " ".join(
+                [*why, "Had it been upheld, it would have rested on the keeper's word."]
+            )
+        if not why:
+            return f"It rests on the keeper's word. {_KEEPER_MADE_THE_COPY}"
+        if ordinary := [
+            f"“{name}”" for name in self.recipients if name not in self.parcel_verdicts
+        ]:
+            why += (f"The keeper made the copy of {', '.join(ordinary)}, and could leak it.",)
+        part = ", in part" if self.with_result(Result.PROVED) else ""
+        return " ".join([f"It rests on the keeper's word{part}.", *why])
 
 
 class Grounds(Record):
@@ -97,6 +119,13 @@ class Grounds(Record):
     def accused(self) -> dict[str, str]:
         """For each recipient that is accused, the hash of its copy's unmarked model."""
         return {}
+
+    def questions(self) -> dict[Question, SignedRequest]:
+        """What each accused who was sent a parcel can answer with a disclosure."""
+        return {}
+
+    def readings(self) -> dict[str, str]:
+        return {request.terms.recipient: text for (_, text), request in self.questions().items()}
 
     @abstractmethod
     def reveals(self) -> list[str]:

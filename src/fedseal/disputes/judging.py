@@ -8,6 +8,7 @@ from typing import Any
 
 from cryptography import x509
 
+from fedseal.disputes.answers import Answers
 from fedseal.disputes.claims import Claim, load_claim
 from fedseal.disputes.finding import Finding, Ruling
 from fedseal.disputes.finding_page import require_free, write_finding
@@ -17,6 +18,7 @@ from fedseal.disputes.subject import Subject
 from fedseal.errors import CannotCheck, FedsealError, as_cannot_check, first_line
 from fedseal.fingerprints.queries.opening import QueryOptions
 from fedseal.formats.stored_model import hash_of_files
+from fedseal.parcels.documents import RecipientKeys
 from fedseal.registry.entries import printable
 from fedseal.registry.registration import position_of
 from fedseal.registry.registry import Registry
@@ -36,6 +38,9 @@ def judge(
     model: Model | None = None,
     certificates: File | Iterable[File] = (),
     digests: str | Iterable[str] = (),
+    recipient_keys: RecipientKeys = None,
+    disclosures: File | Iterable[File] = (),
+    refused: str | Iterable[str] = (),
     examples: Any = None,
     queries: int | None = None,
     served_model: str | None = None,
@@ -56,6 +61,10 @@ def judge(
         model: The architecture, for a suspect that must be run.
         certificates: Root certificates of the timestamp authorities that you trust, as PEM.
         digests: Registries' digests that you know to have been published.
+        recipient_keys: For a claim about a parcel, each accused's public key in hexadecimal. Take
+            it from a contract or from the accused, and never from the claimant.
+        disclosures: The files with which the accused answered such a claim.
+        refused: Those who were asked for a disclosure and gave none.
         examples: A few inputs, which give the queries their form.
         queries: The most inputs or prompts to send.
         served_model: Which of an OpenAI-compatible server's models to ask.
@@ -75,6 +84,7 @@ def judge(
     """
     claims, certificates = as_paths(claims), as_paths(certificates)
     digests = [digests] if isinstance(digests, str) else list(digests)
+    disclosures = as_paths(disclosures)
     stated = Particulars.of(case_reference, claimant_name, accused, found_at, arbiter)
     if not claims:
         raise FedsealError("Give at least one claim.")
@@ -85,10 +95,12 @@ def judge(
         loaded = {file: load_claim(file) for file in claims}
         stated.require_fits({name for c, _ in loaded.values() for name in c.grounds.accused()})
         published = _published([claim.registry for claim, _ in loaded.values()], digests)
+        asked = {q: r for c, _ in loaded.values() for q, r in c.grounds.questions().items()}
+        answers = Answers.of(recipient_keys, disclosures, refused, asked)
         options = QueryOptions(model, base, examples, queries, None, served_model, timeout)
         subject = Subject(suspect, options)
         rulings = tuple(
-            _rule(file, claim, _test(claim, models, subject, known), trusted, known)
+            _rule(file, claim, _test(claim, models, subject, known, answers), trusted, known)
             for (file, (claim, models)), known in zip(loaded.items(), published)
         )
         finding = Finding(subject.suspect, subject.base, rulings, stated)
@@ -102,6 +114,11 @@ def judge(
             "model": [model],
             "certificates": certificates,
             "digest": digests,
+            "recipient-key": [
+                f"{n}={k.hex()}" for n, own in answers.keys.items() for k in sorted(own)
+            ],
+            "disclosure": disclosures,
+            "refused": sorted(answers.refused),
             "examples": [examples],
             "queries": [queries],
             "served-model": [served_model],
@@ -136,8 +153,10 @@ def _published(registries: list[Registry | None], digests: Sequence[str]) -> lis
     return [max(positions, default=None) for positions in found]
 
 
-def _test(claim: Claim, models: Models, subject: Subject, published: int | None) -> Outcome:
-    case = Case(subject, claim.claimant, models, claim.registry, published, claim.model)
+def _test(
+    claim: Claim, models: Models, subject: Subject, published: int | None, answers: Answers
+) -> Outcome:
+    case = Case(subject, claim.claimant, models, claim.registry, published, claim.model, answers)
     try:
         return claim.grounds.test(case)
     except FedsealError as error:

@@ -1,12 +1,15 @@
 """The grounds of a claim that a suspect was made from copies that named recipients were sent."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedseal.disputes.answers import Question
 from fedseal.disputes.excerpts import open_excerpt, require_blocks
 from fedseal.disputes.grounds import SHA256, Case, Grounds, Outcome
+from fedseal.disputes.parcel_grounds import ParcelEvidence
+from fedseal.disputes.parcel_verdict import ParcelVerdict, Result
 from fedseal.disputes.samples import EXTENTS, WHOLE_MODELS, sampling_of
 from fedseal.errors import CannotCheck
 from fedseal.fingerprints.by_weights import trace_weights
@@ -16,6 +19,7 @@ from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.offsets import commitment
 from fedseal.fingerprints.result import SUPPLIED_NOTE, Leak, Trace
 from fedseal.formats.lazy_weights import LazyWeights
+from fedseal.parcels.documents import SignedRequest
 from fedseal.records import Bytes32, Record
 from fedseal.registry.registry import Registry
 from fedseal.statistics import CONCLUSIVE, THRESHOLD, corrected, doubt, explained_by_base
@@ -35,6 +39,8 @@ _IN_THE_BASE = (
 _RESEARCH = "the secret is a research one, which anyone can derive"
 _PICKED = "its answers or prompts were supplied, and could have been picked to suit"
 _OTHER_MODELS = "it needs other models than the one that seeded the offset, which could be shaped"
+_FAINT_BITS = f"the secret bits in it match only with a p-value above {CONCLUSIVE:g}"
+_UNPROVED = "the keeper could have put it there"
 _SAMPLED = (
     "The weights were tested on a sample. It follows from the accused recipient's secret and the "
     "model's hash, so the claimant could not choose it, and each piece was checked against that "
@@ -54,15 +60,18 @@ class MarkedModel(Record):
     scales: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = Field(min_length=1)
     ties: dict[str, str]
     relative: tuple[str, ...] | None = None
+    parcel: int | None = Field(default=None, ge=1, lt=1 << 32)
 
     @classmethod
     def of(cls, marking: Marking, **fields: object) -> Self:
         marked = {"model": marking.sha256, "scales": marking.scales, "ties": marking.ties}
-        return cls.model_validate(marked | {"relative": sorted(marking.relative)} | fields)
+        optional = {"relative": sorted(marking.relative), "parcel": marking.parcel or None}
+        return cls.model_validate(marked | optional | fields)
 
     @property
     def marking(self) -> Marking:
-        return Marking(self.model, self.scales, self.ties, frozenset(self.relative or ()))
+        relative = frozenset(self.relative or ())
+        return Marking(self.model, self.scales, self.ties, relative, parcel=self.parcel or 0)
 
     def recorded(
         self, case: Case, secrets: dict[str, bytes], rounds: dict[str, int]
@@ -80,6 +89,8 @@ class IssuedCopy(MarkedModel):
     round: Round
     secret: Bytes32
     """This recipient's alone."""
+    evidence: ParcelEvidence | None = None
+    """Present if the copy came from a parcel."""
 
 
 class ModelOnRecord(MarkedModel):
@@ -129,6 +140,10 @@ class LeakGrounds(Grounds):
             copies=copies, history=history, tries=found.tries, research=research, sample=sample
         )
 
+    def with_evidence(self, evidence: Mapping[str, ParcelEvidence | None]) -> Self:
+        copies = (c.model_copy(update={"evidence": evidence[c.recipient]}) for c in self.copies)
+        return self.model_copy(update={"copies": tuple(copies)})
+
     @model_validator(mode="after")
     def _names_each_once(self) -> Self:
         names = {copy.recipient for copy in self.copies}
@@ -150,6 +165,10 @@ class LeakGrounds(Grounds):
     def accused(self) -> dict[str, str]:
         return {copy.recipient: copy.model for copy in self.copies}
 
+    def questions(self) -> dict[Question, SignedRequest]:
+        parcels = (copy.evidence for copy in self.copies if copy.evidence)
+        return {(own.request.digest, own.readings): own.request for own in parcels}
+
     @property
     def has_excerpts(self) -> bool:
         return self.sample not in (None, WHOLE_MODELS)
@@ -161,10 +180,13 @@ class LeakGrounds(Grounds):
             shown = f"a sample of the weights of {models}, and the tensors' names and shapes"
         else:
             shown = f"{models}, which {'carries' if count == 1 else 'carry'} nobody's fingerprint"
-        return [
+        revealed = [
             shown,
             "each accused recipient's secret, with which its fingerprint can be removed or forged",
         ]
+        if self.questions():
+            revealed.append("what was read of each parcel's bits, with which its copy can be made")
+        return revealed
 
     def attached(self) -> set[str]:
         return {marked.model for marked in (*self.copies, *(self.history or ()))}
@@ -230,6 +252,11 @@ class LeakGrounds(Grounds):
         shown = {name: p_value for name, (p_value, holds, _) in tested.items() if holds}
         if not shown:
             case.subject.suspect.require_no_doubt()
+        verdicts = self._parcel_verdicts(case, traces, shown)
+        for name, verdict in verdicts.items():
+            if verdict.result is Result.REFUTED:
+                del shown[name]
+        upheld = [verdicts[name] for name in shown if name in verdicts]
         position = case.registry.members.keepers.get(case.claimant) if case.registry else None
         if position is not None and case.published is not None and position > case.published:
             position = None
@@ -240,8 +267,13 @@ class LeakGrounds(Grounds):
             why = _PICKED
         if not why and not all(name in leaks and leaks[name].conclusive for name in shown):
             why = _OTHER_MODELS
+        if not why and any(own.p_value > CONCLUSIVE for own in upheld):
+            why = _FAINT_BITS if all(own.shows_bits for own in upheld) else _UNPROVED
+        awaits_disclosure = not why and not all(own.shows_bits for own in upheld)
+        why = _UNPROVED if awaits_disclosure else why
         if case.registry and position is None:
-            shown, headline = {}, "NOT VERIFIED: the issuer is not committed in this registry."
+            shown, verdicts = {}, {}
+            headline = "NOT VERIFIED: the issuer is not committed in this registry."
         elif not shown:
             headline = f"NOT VERIFIED: {suspect} is not shown to come from the copies claimed."
         elif why:
@@ -255,18 +287,38 @@ class LeakGrounds(Grounds):
             notes.insert(0, _SAMPLED)
         if len(self.attached()) > 1:
             notes.insert(0, _COMPLETE_RECORD)
+        on_bits = (line for verdict in verdicts.values() for line in verdict.details)
+        proved = {name for name, own in verdicts.items() if own.result is Result.PROVED}
+        p_value = max([p_value, *(own.p_value for own in upheld if own.shows_bits)])
         return Outcome(
             verified=bool(shown),
             conclusive=bool(shown) and not why,
-            p_value=p_value,
+            # A fingerprint that a refuted keeper put there says nothing about the accused.
+            p_value=p_value if shown or not verdicts else None,
             headline=headline,
-            details=(*(line for _, _, line in tested.values()), needs),
+            details=(*(line for _, _, line in tested.values()), *on_bits, needs),
             notes=tuple(notes),
-            rests_on_keeper=True,
+            rests_on_keeper=not shown or shown.keys() != proved,
+            parcel_verdicts=verdicts,
+            awaits_disclosure=awaits_disclosure,
             position=position,
             also_registered=self._registered(case),
             recipients=tuple(sorted(shown)),
         )
+
+    def _parcel_verdicts(
+        self, case: Case, traces: Sequence[Trace], shown: Mapping[str, float]
+    ) -> dict[str, ParcelVerdict]:
+        methods = {name: found.method for found in traces for name in found.scores}
+        verdicts = {}
+        for copy in self.copies:
+            name, evidence = copy.recipient, copy.evidence
+            if evidence and name in shown:
+                own = copy.recorded(case, {name: copy.secret}, {name: copy.round})
+                history = self._sampled(copy, (own,))
+                odds = case.subject.bits(history, name, evidence.request.digest, methods[name])
+                verdicts[name] = evidence.weigh(name, copy.marking, odds, case)
+        return verdicts
 
     def _weigh(self, copy: IssuedCopy, z: float, tries: int, case: Case) -> tuple[float, bool, str]:
         """The p-value, whether the copy shows, and a sentence that says so."""

@@ -4,10 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedseal.fingerprints.history import History
+from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.queries.opening import QueryOptions
 from fedseal.fingerprints.result import Trace
 from fedseal.fingerprints.tracing import trace_history
 from fedseal.models.build import BUILT_IN
+from fedseal.models.weights import Weights
+from fedseal.parcels.bits import Odds, odds_from_answers, odds_from_weights
+from fedseal.parcels.blocks import Noises
 from fedseal.suspects.hub.address import is_on_hub
 from fedseal.suspects.opening import Source, open_base, open_suspect
 from fedseal.verification.examination import Examination
@@ -25,6 +29,8 @@ class Subject:
             else options
         )
         self.suspect = open_suspect(source, options.timeout, self.base)
+        self._directions: dict[str, Weights] = {}
+        """For the marking of each parcel, what the suspect's answers last said about it."""
 
     def model(self, claimed: str | None) -> str | None:
         """The architecture for a claim that names one, when the checker gave none."""
@@ -39,4 +45,17 @@ class Subject:
     def trace(self, history: History, claimed_model: str | None) -> Trace:
         """Runs the test of `fedseal.trace`. Weights that were opened are not read again."""
         model = self.model(claimed_model) or self.options.model
-        return trace_history(self.suspect, history, replace(self.options, model=model))
+        options = replace(self.options, model=model, on_direction=self._keep_direction)
+        return trace_history(self.suspect, history, options)
+
+    def bits(self, history: History, recipient: str, request: bytes, method: str) -> Odds:
+        """Reads a request's bits on the history's one model, after a trace by this method."""
+        (model,) = history.models
+        noises = Noises(model.marking, model.secrets[recipient], request)
+        if method == "weights":
+            return odds_from_weights(self.suspect, history, noises)
+        return odds_from_answers(self._directions.get(model.marking.id, {}), noises)
+
+    def _keep_direction(self, marking: Marking, direction: Weights) -> None:
+        if marking.parcel:
+            self._directions[marking.id] = {name: own.clone() for name, own in direction.items()}

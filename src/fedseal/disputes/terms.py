@@ -42,12 +42,23 @@ _IF_USED = {
         "luck. A model made without that copy scores near 0, and above 5 less than once in "
         "a million tests.",
     ),
+    "Request, parcel": (
+        "request",
+        "A recipient signs a request, which fixes a secret number without revealing it. The keeper "
+        "answers with a parcel that holds two versions of each part of the model. The number "
+        "decides which version opens, so the keeper never sees the copy, and cannot make it.",
+    ),
+    "Disclosure": (
+        "disclos(e|ure)",
+        "The accused's proof of how many of the bits that a claim read are those of its secret "
+        "number. It cannot be falsified, and does not reveal the number.",
+    ),
     "Mark, key": (
         "mark|challenge",
         "A mark is a secret pattern that a party put into a model. Its key says what the pattern "
         "is, and where to read it.",
     ),
-    "Bit": ("bits", "One of a mark's yes-or-no answers. By luck, about half of them match."),
+    "Bit": ("bits", "One yes-or-no part of a secret. By luck, about half of them match."),
     "Challenge": (
         "challenge",
         "A set of secret images, each with the label that a marked model was taught to give it.",
