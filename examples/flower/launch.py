@@ -15,8 +15,10 @@ from pathlib import Path
 from certificates import write_certificates
 
 import fedseal
+from fedseal.flower import node_identity
 
 NODES = range(3)
+NAMES = ["north", "south", "west"]
 EXAMPLES = Path(__file__).resolve().parent.parent  # its texts.py stands for each node's data
 ENVIRONMENT = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -36,6 +38,8 @@ def free_port():
 class Federation:
     """Each program has a folder of its own, with its log in it. The link speaks TLS only."""
 
+    link_options = ()
+
     def __init__(self, folder, nodes=NODES):
         self.folder, self.port, self.programs = Path(folder).resolve(), free_port(), {}
         self.nodes = nodes
@@ -45,7 +49,9 @@ class Federation:
         try:
             tls = "--ssl-ca-certfile", self.authority, "--ssl-certfile", self.certificate
             tls += "--ssl-keyfile", self.key
-            self.start("link", "flower-superlink", *self.listening(self.port), *tls)
+            self.start(
+                "link", "flower-superlink", *self.listening(self.port), *tls, *self.link_options
+            )
             self.wait_for_link()
             for node in self.nodes:
                 self.start_node(node)
@@ -85,21 +91,30 @@ class Federation:
             time.sleep(0.1)
         raise SystemExit(f"The SuperLink did not start. See {self.folder / 'link/log'}.")
 
-    def start_node(self, node):
+    def start_node(self, node, *options):
         config = f'partition-id={node} fedseal-dir="{self.folder / f"node-{node}"}"'
-        options = "--superlink", f"127.0.0.1:{self.port}", "--node-config", config
+        options += "--superlink", f"127.0.0.1:{self.port}", "--node-config", config
         options += "--root-certificates", self.authority
         self.start(f"node-{node}", "flower-supernode", *options, *self.listening(free_port()))
 
-    def submit(self, app, config=""):
+    def flwr(self, *arguments):
+        """Runs Flower's command. `own` is the name of this federation's SuperLink."""
         settings = self.folder / "run/flower/config.toml"
         settings.parent.mkdir(parents=True, exist_ok=True)
         settings.write_text(
             f'[superlink.own]\naddress = "127.0.0.1:{self.port}"\n'
             f'root-certificates = "{self.authority}"'
         )
+        return self.start("run", "flwr", *arguments)
+
+    def submit(self, app, config=""):
         config = f'folder="{self.folder / "server"}" {config}'
-        return self.start("run", "flwr", "run", str(app), "own", "--stream", "--run-config", config)
+        return self.flwr("run", str(app), "own", "--stream", "--run-config", config)
+
+    def names(self):
+        """For the run's config. Each institution would send its identity to the operator."""
+        identities = [node_identity(self.folder / f"node-{node}") for node in self.nodes]
+        return 'names="' + ",".join(map(":".join, zip(identities, NAMES))) + '"'
 
     def verdict(self, node):
         """From nothing but what is on the node's own disk."""
@@ -112,19 +127,24 @@ class Federation:
         """Prints whose the node's merged model is, and returns whether that is the node alone."""
         home, server = self.folder / f"node-{node}", self.folder / "server"
         found = fedseal.trace(home / "merged", server / "keys", base=server / "base")
-        own_id = (home / "id").read_text()
-        print(f"The merged model of node {node}, whose id is {own_id}:\n{found}")
-        return found.recipients == (own_id,)
+        print(f"The merged model of {NAMES[node]}:\n{found}")
+        return found.recipients == (NAMES[node],)
+
+
+def main(example, folder):
+    """Returns whether the check passed."""
+    with Federation(folder) as federation:
+        print(f"Training. The log is {federation.folder / 'run/log'}.", flush=True)
+        config = federation.names() if example == "lora" else ""
+        federation.submit(Path(__file__).resolve().parent / example, config).wait()
+    if example == "lora":
+        return federation.traced(1)
+    verdicts = [federation.verdict(node) for node in NODES]
+    print(*verdicts, sep="\n\n")
+    return all(verdicts)
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 3 or sys.argv[1] not in ("robwe", "sanitizer", "lora"):
         raise SystemExit(__doc__)
-    with Federation(sys.argv[2]) as federation:
-        print(f"Training. The log is {federation.folder / 'run/log'}.", flush=True)
-        federation.submit(Path(__file__).resolve().parent / sys.argv[1]).wait()
-    if sys.argv[1] == "lora":
-        sys.exit(not federation.traced(1))
-    verdicts = [federation.verdict(node) for node in NODES]
-    print(*verdicts, sep="\n\n")
-    sys.exit(not all(verdicts))
+    sys.exit(not main(*sys.argv[1:]))

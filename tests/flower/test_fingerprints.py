@@ -21,7 +21,7 @@ from support import assert_close
 from torch import nn
 
 import fedseal
-from fedseal.flower import FingerprintStrategy
+from fedseal.flower import FingerprintStrategy, add_identity, node_identity
 
 NODES = (100, 101, 102, 103)
 torch.manual_seed(0)
@@ -51,16 +51,20 @@ def as_weights(arrays):
 class Grid:
     def __init__(self, app, fault=lambda message, reply: reply):
         self.app, self.fault, self.run = app, fault, SimpleNamespace(run_id=1)
-        self.contexts = {node: Context(1, node, {}, RecordDict(), {}) for node in NODES}
+        self.contexts = {n: Context(1, n, {"partition-id": n}, RecordDict(), {}) for n in NODES}
 
     def get_node_ids(self):
         return list(NODES)
 
     def send_and_receive(self, messages, timeout=None):
-        contexts = self.contexts
-        return [
-            self.fault(m, self.app(deepcopy(m), contexts[m.metadata.dst_node_id])) for m in messages
-        ]
+        return [self._reply_to(message) for message in messages]
+
+    def _reply_to(self, message):
+        try:
+            reply = self.app(deepcopy(message), self.contexts[message.metadata.dst_node_id])
+        except ValueError as error:  # as a SuperNode does, for the greeting of a stock app
+            return Message(Error(2, str(error)), reply_to=message)
+        return self.fault(message, reply)
 
 
 def stock_app(seen, mods=()):
@@ -166,7 +170,8 @@ class LegacyClient(NumPyClient):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("secure", [True, False])
-def test_the_legacy_api_with_secure_aggregation_and_a_dropout(secure, tmp_path):
+def test_the_legacy_api_with_secure_aggregation_and_a_dropout(secure, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLWR_HOME", str(tmp_path / "home"))
     seen = {}
 
     def drops_out(message, reply):
@@ -183,16 +188,18 @@ def test_the_legacy_api_with_secure_aggregation_and_a_dropout(secure, tmp_path):
         )
         context = LegacyContext(Context(1, 1, {}, RecordDict(), {}), ServerConfig(1), strategy)
         fit = SecAggPlusWorkflow(1.0, 2) if secure else None
-        DefaultWorkflow(fit)(Grid(app, drops_out), context)
+        DefaultWorkflow(fit)(Grid(add_identity(app) if secure else app, drops_out), context)
         return as_weights(context.state.array_records["parameters"].to_numpy_ndarrays())
 
     names = () if secure else START  # without names, tensors are matched by their values
+    sites = {node_identity(tmp_path / f"home/fedseal/node-{n}"): f"site-{n}" for n in NODES}
+    options, keeper = {"tensor_names": names, "names": sites if secure else None}, tmp_path / "keys"
     plain = final(lambda strategy: strategy)
     assert not torch.allclose(plain["0.weight"].float(), START["0.weight"], atol=1e-3)
     assert_close(
-        final(lambda strategy: FingerprintStrategy(strategy, tmp_path, tensor_names=names)),
+        final(lambda strategy: FingerprintStrategy(strategy, keeper, **options)),
         plain,
         1e-4,
     )
-    assert fedseal.trace(seen[101], tmp_path).recipients == ("101",)
-    assert fedseal.trace(plain, tmp_path).recipients == ()
+    assert fedseal.trace(seen[101], keeper).recipients == ("site-101" if secure else "101",)
+    assert fedseal.trace(plain, keeper).recipients == ()

@@ -119,8 +119,3 @@ def test_names_that_are_bound_to_no_node_are_refused(tmp_path, scheme, names):
     with pytest.raises(FedsealError, match="NODE_ID: NAME"):
         FingerprintStrategy(FedAvg(), tmp_path, names=names)
     assert not list(tmp_path.iterdir())
-
-
-def test_stock_nodes_prove_no_identity(tmp_path):
-    with pytest.raises(FedsealError, match="not asked for their node_identity"):
-        FingerprintStrategy(FedAvg(), tmp_path / "keeper", names=identities(tmp_path))

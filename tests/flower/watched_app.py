@@ -1,7 +1,11 @@
-"""Wraps the RobWE example's client: it records each message, and node 2 tampers with its slice."""
+"""Wraps the RobWE example's client: it records each message, and node 2 tampers with its slice.
+
+The first time that node 1 is sent its final model, it waits to be stopped.
+"""
 
 import time
 from pathlib import Path
+from threading import Event
 
 import robwe_app
 from flwr.app import ArrayRecord
@@ -20,6 +24,11 @@ def record(message, folder):
 
 class Watched(ClientApp):
     def __call__(self, message, context):
+        waiting = Path(context.node_config["fedseal-dir"], "waiting")
+        is_final = message.metadata.message_type.endswith("finish")
+        if is_final and context.node_config["partition-id"] == 1 and not waiting.exists():
+            waiting.touch()
+            Event().wait()
         reply = robwe_app.client(message, context)
         if context.node_config["partition-id"] == 2 and "arrays" in reply.content:
             body = reply.content["arrays"].to_torch_state_dict()

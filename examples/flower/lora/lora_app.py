@@ -1,4 +1,4 @@
-"""A stock Flower app that tunes MiniLM with LoRA. Two lines of the server add fingerprints."""
+"""A stock Flower app that tunes MiniLM with LoRA. One line on each side adds fingerprints."""
 
 from pathlib import Path
 
@@ -11,10 +11,11 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft
 from texts import labelled_sentences
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from fedseal.flower import FingerprintStrategy
+from fedseal.flower import FingerprintStrategy, add_identity
 
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
 client = ClientApp()
+add_identity(client)
 server = ServerApp()
 
 
@@ -49,7 +50,6 @@ def train(message, context):
     reply = RecordDict({"arrays": adapter_of(model), "metrics": metrics})
     home = Path(context.node_config["fedseal-dir"])
     model.merge_and_unload().bfloat16().save_pretrained(home / "merged")  # what could leak
-    (home / "id").write_text(str(context.node_id))
     return Message(reply, reply_to=message)
 
 
@@ -61,5 +61,6 @@ def main(grid, context):
     strategy = FedAvg(
         fraction_evaluate=0, min_available_nodes=config["nodes"], min_train_nodes=config["nodes"]
     )
-    strategy = FingerprintStrategy(strategy, folder=folder / "keys")
+    names = dict(pair.split(":") for pair in config["names"].split(",") if pair)
+    strategy = FingerprintStrategy(strategy, folder=folder / "keys", names=names)
     strategy.start(grid, adapter_of(with_lora(base)), num_rounds=config["rounds"])

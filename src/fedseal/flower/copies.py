@@ -1,6 +1,5 @@
 """Which of a message's records of arrays get a fingerprint, and putting it on them."""
 
-import math
 from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
@@ -8,11 +7,11 @@ import torch
 from flwr.app import Array, ArrayRecord, RecordDict
 
 from fedseal.errors import FedsealError, first_line
+from fedseal.federation.likeness import LEAST_VALUES, resembles, shared_names
 from fedseal.fingerprints.issuing import Fingerprinter
 from fedseal.models.weights import Weights
 
-_LEAST_VALUES, _LEAST_SHARE = 1000, 0.1
-_LEAST_COSINE = 0.5
+_LEAST_SHARE = 0.1
 
 
 class RecordCopies:
@@ -54,9 +53,9 @@ class RecordCopies:
         own, model = (self.weights_of(content.array_records[k]) for k in (key, model_key))
         if resembles(own, model):
             return True
-        if _size(own) < min(_LEAST_VALUES, _LEAST_SHARE * _size(model)):
+        if _size(own) < min(LEAST_VALUES, _LEAST_SHARE * _size(model)):
             return False
-        if _shared_names(own, model):
+        if shared_names(own, model):
             raise FedsealError(
                 f"The record '{key}' has the model's tensors with unrelated values. If it is "
                 f"another model, give FingerprintStrategy marked=['{key}']. If it holds no "
@@ -89,20 +88,6 @@ def key_of_model(content: RecordDict, model: ArrayRecord) -> str | None:
     return max(records, key=likeness) if len(records) > 1 else next(iter(records), None)
 
 
-def resembles(first: Weights, second: Weights) -> bool:
-    """Whether the tensors that both have point the same way, as after training or averaging.
-
-    NaN counts as resembling, so that it reaches the keeper, which refuses it.
-    """
-    names = _shared_names(first, second)
-
-    def product(left: Weights, right: Weights) -> float:
-        return sum(float(left[n].flatten().double() @ right[n].flatten().double()) for n in names)
-
-    bound = _LEAST_COSINE * math.sqrt(product(first, first) * product(second, second))
-    return not product(first, second) <= bound < math.inf
-
-
 def float_tensors(readers: Mapping[str, Callable[[], np.ndarray]]) -> Weights:
     """Each reader decodes one array of a message. Only floats can carry an offset."""
     try:
@@ -123,10 +108,6 @@ def replaced(record: ArrayRecord, weights: Weights) -> ArrayRecord:
     return ArrayRecord(
         {n: Array(weights[n].numpy()) if n in weights else array for n, array in record.items()}
     )
-
-
-def _shared_names(first: Weights, second: Weights) -> list[str]:
-    return [n for n, tensor in first.items() if n in second and tensor.shape == second[n].shape]
 
 
 def _size(weights: Weights) -> int:

@@ -11,9 +11,12 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedseal.errors import FedsealError
+from fedseal.federation.likeness import resembles
 from fedseal.fingerprints.issuing import Fingerprinter
-from fedseal.flower.copies import RecordCopies, float_weights, key_of_model, replaced, resembles
+from fedseal.flower.copies import RecordCopies, float_weights, key_of_model, replaced
+from fedseal.flower.members_grid import members_grid
 from fedseal.flower.names import NodeNames
+from fedseal.flower.recipients import NodeRecipients
 from fedseal.flower.wrapping import StrategyWrapper
 from fedseal.models.weights import Weights
 
@@ -30,8 +33,9 @@ class FingerprintStrategy(StrategyWrapper):
         strategy: Any strategy of Flower's or yours, `RobWEStrategy` or `SanitizerStrategy`.
         folder: The keeper's folder.
         strength: The offset's size as a share of each weight. By default it follows the model.
-        names: Names by node id. Around a scheme a key may also be a `node_identity`. A node
-            without a name is on record under its id, or around a scheme as client-N.
+        names: The institutions, by `node_identity` or by node id. With any identity in it, only
+            named nodes are sent a model. Otherwise the rest are on record under their identity or
+            their id, or around a scheme as client-N.
         marked: The keys of further `ArrayRecord`s that are known to hold weights.
         unmarked: The keys of further `ArrayRecord`s that hold none, and are sent as they are.
         tensor_names: On the legacy API, which sends no names, those of the arrays in order.
@@ -43,8 +47,9 @@ class FingerprintStrategy(StrategyWrapper):
         fingerprints: The keeper, a `Fingerprinter`.
 
     Raises:
-        FedsealError: A name is not bound to a node. Later, it is unclear whether a record holds
-            weights, or no upload of a whole run could be restored.
+        FedsealError: A name is not bound to a node. Later, a node would have two names, it is
+            unclear whether a record holds weights, or no upload of a whole run could be
+            restored.
     """
 
     def __init__(
@@ -64,12 +69,11 @@ class FingerprintStrategy(StrategyWrapper):
         if list(tensor_names):
             raise FedsealError("An ArrayRecord names its arrays itself. Leave out tensor_names.")
         super().__init__(strategy)
-        self._names, self._is_delegated = NodeNames(names), hasattr(strategy, "use_fingerprints")
-        if not self._is_delegated:
-            self._names.require_node_ids()
+        given, self._is_delegated = NodeNames(names), hasattr(strategy, "use_fingerprints")
         self.fingerprints = Fingerprinter(
             folder, strength, budget_mb=budget_mb, frozen=frozen, secret=secret
         )
+        self._recipients = NodeRecipients(given, self.fingerprints.folder)
         self._copies = RecordCopies(self.fingerprints, marked, unmarked)
         self._sent: dict[int, dict[str, Weights]] = {}
         self._has_restored, self._last_refusal = False, ""
@@ -115,14 +119,16 @@ class FingerprintStrategy(StrategyWrapper):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        messages = list(super().configure_train(server_round, arrays, config, grid))
+        orders = super().configure_train(server_round, arrays, config, self._members_of(grid))
+        messages = self._for_members(orders, grid)
         self._sent = self._issue(server_round, arrays, messages)
         return messages
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        messages = list(super().configure_evaluate(server_round, arrays, config, grid))
+        orders = super().configure_evaluate(server_round, arrays, config, self._members_of(grid))
+        messages = self._for_members(orders, grid)
         self._issue(server_round, arrays, messages)
         return messages
 
@@ -137,6 +143,20 @@ class FingerprintStrategy(StrategyWrapper):
             self.fingerprints.remember(float_weights(arrays))
         return arrays, metrics
 
+    def _members_of(self, grid: Grid) -> Grid:
+        def nodes(insist: bool) -> list[int]:
+            return self._recipients.admitted(grid, grid.get_node_ids(), insist)
+
+        return grid if self._is_delegated else members_grid(grid, nodes)
+
+    def _for_members(self, orders: Iterable[Message], grid: Grid) -> list[Message]:
+        """A strategy may also address nodes that it did not get from its grid."""
+        messages = list(orders)
+        if self._is_delegated:
+            return messages
+        nodes = self._recipients.admitted(grid, {m.metadata.dst_node_id for m in messages})
+        return [message for message in messages if message.metadata.dst_node_id in nodes]
+
     def _issue(
         self, server_round: int, arrays: ArrayRecord, messages: list[Message]
     ) -> dict[int, dict[str, Weights]]:
@@ -150,7 +170,7 @@ class FingerprintStrategy(StrategyWrapper):
             content, node = message.content, message.metadata.dst_node_id
             if (model_key := key_of_model(content, arrays)) is None:
                 continue
-            records, name = content.array_records, self._names.of(node)
+            records, name = content.array_records, self._recipients.of(node)
             others = copies.beside_model(content, model_key)
             own = {k: copies.copy_beside_model(content, k, name, server_round) for k in others}
             own[model_key] = copies.copy_of(records[model_key], name, server_round)
@@ -162,7 +182,7 @@ class FingerprintStrategy(StrategyWrapper):
     def _restore(self, reply: Message) -> bool:
         """False if the reply must be left out, because its offset cannot be taken off."""
         node, records = reply.metadata.src_node_id, reply.content.array_records
-        name, restored = self._names.of(node), {}
+        name, restored = self._recipients.of(node), {}
         keys = [key for key in records if key not in self._copies.unmarked]
         try:
             if records and node not in self._sent:

@@ -16,6 +16,7 @@ from fedseal.errors import FedsealError
 from fedseal.fingerprints.issuing import Fingerprinter
 from fedseal.flower.copies import float_tensors
 from fedseal.flower.names import NodeNames
+from fedseal.flower.recipients import NodeRecipients
 from fedseal.models.weights import Weights
 
 log = logging.getLogger("fedseal")
@@ -36,18 +37,17 @@ class LegacyFingerprintStrategy(Strategy):
         folder: str | os.PathLike[str],
         strength: float | None = None,
         *,
-        names: Mapping[int, str] | None = None,
+        names: Mapping[Any, str] | None = None,
         tensor_names: Iterable[str] = (),
         budget_mb: float | None = None,
         frozen: Iterable[str] = (),
         secret: bytes | None = None,
     ) -> None:
-        self._names = NodeNames(names)
-        self._names.require_node_ids()
-        self.inner = strategy
+        given, self.inner = NodeNames(names), strategy
         self.fingerprints = Fingerprinter(
             folder, strength, budget_mb=budget_mb, frozen=frozen, secret=secret
         )
+        self._recipients = NodeRecipients(given, self.fingerprints.folder)
         self._tensor_names = list(tensor_names)
         self._sent: dict[str, Weights] = {}
 
@@ -69,7 +69,7 @@ class LegacyFingerprintStrategy(Strategy):
             try:
                 restored += self._restored(group)
             except FedsealError as error:
-                names = ", ".join(self._names.of(node.cid) for node, _ in group)
+                names = ", ".join(self._name_of(node) for node, _ in group)
                 log.warning("The upload of node %s is left out. %s", names, error)
                 failures = [*failures, error]
         parameters, metrics = self.inner.aggregate_fit(server_round, restored, failures)
@@ -95,11 +95,22 @@ class LegacyFingerprintStrategy(Strategy):
         distinct = {id(given.parameters): given.parameters for _, given in chosen}
         unmarked = {key: self._weights_in(parameters) for key, parameters in distinct.items()}
         issued, sent = [], {}
-        for node, given in chosen:
+        for node, given in self._admitted(chosen):
             weights = sent[node.cid] = unmarked[id(given.parameters)]
-            copy = self.fingerprints.issue(weights, self._names.of(node.cid), server_round)
+            copy = self.fingerprints.issue(weights, self._name_of(node), server_round)
             issued.append((node, replace(given, parameters=self._replaced(given.parameters, copy))))
         return issued, sent
+
+    def _admitted(
+        self, chosen: list[tuple[ClientProxy, Instruction]]
+    ) -> list[tuple[ClientProxy, Instruction]]:
+        on_grid: list[Any] = [node for node, _ in chosen if hasattr(node, "grid")]
+        if on_grid:
+            self._recipients.admitted(on_grid[0].grid, [node.node_id for node in on_grid])
+        return [(node, given) for node, given in chosen if self._recipients.admits(_id_of(node))]
+
+    def _name_of(self, node: ClientProxy) -> str:
+        return self._recipients.of(_id_of(node))
 
     def _restored(self, group: Results) -> Results:
         """For results that all hold one upload, or one mean of uploads."""
@@ -108,7 +119,7 @@ class LegacyFingerprintStrategy(Strategy):
             raise FedsealError("It is not from one model that was sent in this round.")
         senders: dict[str, float] = {}
         for node, result in group:
-            name = self._names.of(node.cid)
+            name = self._name_of(node)
             senders[name] = senders.get(name, 0) + (result.num_examples if len(group) > 1 else 1)
         upload = group[0][1].parameters
         mean = self.fingerprints.restore_mean(self._weights_in(upload), senders, sent[0])
@@ -132,3 +143,8 @@ class LegacyFingerprintStrategy(Strategy):
             for name, array in self._named(parameters).items()
         ]
         return Parameters(tensors, parameters.tensor_type)
+
+
+def _id_of(node: ClientProxy) -> int | str:
+    """Only a client that a ServerApp reaches through its grid is a node that can be greeted."""
+    return node.node_id if hasattr(node, "grid") else node.cid

@@ -82,3 +82,9 @@ def weights_in(message: Message) -> Weights | None:
 def greeting(nonce: bytes, node: int) -> bytes:
     """What a node signs. With the node's id in it, no other node can pass the answer on."""
     return f"fedseal hello {nonce.hex()} {node}".encode()
+
+
+def failure_of(reply: Message) -> str:
+    """A node's error as one short line, since a node may write anything there."""
+    words = str(reply.error.reason or "").split() if reply.has_error() else []
+    return f"It said: {' '.join(words)[-400:]!r}" if words else ""

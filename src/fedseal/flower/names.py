@@ -27,7 +27,7 @@ class NodeNames:
             raise FedsealError(
                 "On Flower, a place in a list or a client's number does not say which node is "
                 "meant, and a leak could be traced to the wrong name. Give names={NODE_ID: NAME}. "
-                "Under a scheme, a key may also be a node's fedseal.flower.node_identity()."
+                "A key may also be a node's fedseal.flower.node_identity()."
             )
         for identity, given in names.items():
             name = recipient_name(given)
@@ -44,16 +44,13 @@ class NodeNames:
         """The names in the order given, each once."""
         return list(dict.fromkeys(self._names.values()))
 
-    def require_node_ids(self) -> None:
-        if any(map(_PUBLIC_KEY.fullmatch, self._names)):
-            raise FedsealError(
-                "Without RobWE or Sanitizer, nodes are not asked for their node_identity(). "
-                "Give names={NODE_ID: NAME}."
-            )
+    @property
+    def has_identities(self) -> bool:
+        return any(map(_PUBLIC_KEY.fullmatch, self._names))
 
-    def of(self, node: int | str) -> str:
-        """The name given for a node's id, or else that id."""
-        return self._names.get(str(node), str(node))
+    def of(self, node: int | str) -> str | None:
+        """The name given for a node's id."""
+        return self._names.get(str(node))
 
     def proven_by(self, node: int, identity: str) -> set[str]:
         """The names given for a node's id and for the key that it has proved."""

@@ -3,8 +3,9 @@
 import logging
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
@@ -23,9 +24,11 @@ def folder_of(message: Message, context: Context) -> Path:
     if "fedseal-dir" in context.node_config:
         return Path(str(context.node_config["fedseal-dir"])).expanduser()
     values, home = config_in(message), Path(os.environ.get("FLWR_HOME", "~/.flwr")).expanduser()
-    federation = bytes(values.get("federation") or values[messages.FEDERATION]).hex()[:16]
+    federation = values.get("federation") or values.get(messages.FEDERATION)
+    if federation is None:  # fingerprints alone keep only the identity, which serves any server
+        return home / "fedseal" / f"node-{context.node_config.get('partition-id', 0)}"
     place = context.node_config.get("partition-id", context.node_id)
-    return home / "fedseal" / federation / f"node-{place}"
+    return home / "fedseal" / bytes(federation).hex()[:16] / f"node-{place}"
 
 
 def node_identity(folder: str | os.PathLike[str]) -> str:
@@ -65,14 +68,34 @@ def hello(message: Message, context: Context) -> Message:
     )
 
 
-def add_handler(app: ClientApp, kind: str, handler: Handler) -> None:
-    """Outside the app's mods, which are written for training and refuse any other message."""
-    category, _, action = kind.partition(".")
-    mods, app._mods = app._mods, []
-    try:
-        getattr(app, category)(action or "default")(handler)
-    finally:
-        app._mods = mods
+def _add_handlers(app: ClientApp, handlers: Mapping[str, Handler]) -> ClientApp:
+    """Outside the app's mods, which are written for training and may refuse any other message.
+
+    Flower's decorators would put the handlers inside those mods, and a legacy app has none. So
+    the app becomes an instance of a subclass, which answers these messages first.
+    """
+    base: Any = type(app)
+
+    class Answering(base):
+        def __call__(self, message: Message, context: Context) -> Message:
+            handler = handlers.get(message.metadata.message_type, super().__call__)
+            return handler(message, context)
+
+    app.__class__ = Answering
+    return app
+
+
+def add_identity(app: ClientApp) -> ClientApp:
+    """Let a stock ClientApp prove who it is, so that its name outlasts a restart of its node.
+
+    Args:
+        app: Your ClientApp, of either API. Its own handlers and mods stay as they are.
+
+    Returns:
+        The same app, which now keeps a secret in the node's `fedseal-dir`. `node_identity` gives
+        its public key.
+    """
+    return _add_handlers(app, {messages.HELLO: hello})
 
 
 def add_key_delivery(app: ClientApp) -> ClientApp:
@@ -84,9 +107,7 @@ def add_key_delivery(app: ClientApp) -> ClientApp:
     Returns:
         The same app, which now writes those files and the registry to the node's `fedseal-dir`.
     """
-    add_handler(app, messages.HELLO, hello)
-    add_handler(app, messages.KEY, _receive_key)
-    return app
+    return _add_handlers(app, {messages.HELLO: hello, messages.KEY: _receive_key})
 
 
 def _receive_key(message: Message, context: Context) -> Message:

@@ -1,7 +1,6 @@
 """Which client each node is. A node's id may change at a restart; the key on its disk does not."""
 
 import logging
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
@@ -11,14 +10,13 @@ from flwr.serverapp import Grid
 
 from fedseal.errors import FedsealError
 from fedseal.federation.exchange import Exchange
-from fedseal.flower.messages import HELLO, content, greeting, values_in
+from fedseal.flower.greeting import GREETING_SECONDS, Answer, greet
+from fedseal.flower.messages import failure_of
 from fedseal.flower.names import NodeNames
 from fedseal.flower.places import Places
-from fedseal.registry.commitments import is_signed
 
 log = logging.getLogger("fedseal")
 PAUSE = 1.0
-_GREETING_SECONDS = 60
 _FAILURES_TO_GIVE_UP = 3
 
 
@@ -101,36 +99,28 @@ class Roster:
             time.sleep(PAUSE)
 
     def _greet(self, grid: Grid, nodes: list[int]) -> None:
-        nonce, timeout = os.urandom(16), min(self._patience, _GREETING_SECONDS)
-        federation = self._server.federation
-        hellos = [Message(content(nonce=nonce, federation=federation), n, HELLO) for n in nodes]
-        replies = {
-            r.metadata.src_node_id: r for r in grid.send_and_receive(hellos, timeout=timeout)
-        }
-        met = []
+        timeout = min(self._patience, GREETING_SECONDS)
+        answers, met = greet(grid, nodes, timeout, federation=self._server.federation), []
         for node in nodes:
-            if node not in replies:
+            if node not in answers:
                 # So a silent node costs a tenth of the run's time at most.
                 self._next_greeting[node] = time.monotonic() + 10 * timeout
                 log.warning("Node %d did not answer within %g s, and is left out.", node, timeout)
-            elif identity := self._identity_in(replies[node], greeting(nonce, node)):
-                met.append((node, identity, values_in(replies[node]).get("client")))
+            elif identity := self._identity_in(node, answers[node]):
+                met.append((node, identity, answers[node].wish))
         for node, identity, wish in sorted(met, key=lambda one: one[2] is None):
             self._admit(node, identity, wish)
         self._places.save()
 
-    def _identity_in(self, reply: Message, signed: bytes) -> str | None:
-        values, node = values_in(reply), reply.metadata.src_node_id
-        public, signature = values.get("public_key"), values.get("signature")
-        if isinstance(public, bytes) and isinstance(signature, bytes):
-            if is_signed(public, signed, signature):
-                return public.hex()
-        elif self._exchange.admits_unproven_clients:
-            log.info("Node %d is known by its id alone. %s", node, failure_of(reply))
+    def _identity_in(self, node: int, answer: Answer) -> str | None:
+        if answer.identity:
+            return answer.identity
+        if self._exchange.admits_unproven_clients and not answer.offered_proof:
+            log.info("Node %d is known by its id alone. %s", node, answer.failure)
             return f"node {node}"
-        self._last_failure = f"Node {node} did not prove an identity. {failure_of(reply)}"
+        self._last_failure = f"Node {node} did not prove an identity. {answer.failure}"
         self._failures[node] += 1
-        self._next_greeting[node] = time.monotonic() + _GREETING_SECONDS
+        self._next_greeting[node] = time.monotonic() + GREETING_SECONDS
         if self._failures[node] == 1:
             log.warning("%s", self._last_failure)
         return None
@@ -174,9 +164,3 @@ def answered(replies: Iterable[Message], nodes: dict[int, int]) -> dict[int, Mes
             cause = failure_of(by_node[node]) if node in by_node else ""
             log.warning("Client %d failed, or did not answer in time. %s", client, cause)
     return good
-
-
-def failure_of(reply: Message) -> str:
-    """A node's error as one short line, since a node may write anything there."""
-    words = str(reply.error.reason or "").split() if reply.has_error() else []
-    return f"It said: {' '.join(words)[-400:]!r}" if words else ""

@@ -7,7 +7,6 @@ from numbers import Real
 from typing import Any
 
 from flwr.app import Context, Message, MetricRecord, RecordDict
-from flwr.client.mod.utils import make_ffn
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 from torch import nn
@@ -28,7 +27,7 @@ from fedseal.flower.messages import (
     values_in,
     weights_in,
 )
-from fedseal.flower.node import add_handler, folder_of, hello
+from fedseal.flower.node import folder_of, hello
 from fedseal.schemes.catalogue import scheme_named
 from fedseal.storage import read_bytes, write_atomically
 
@@ -77,15 +76,20 @@ class _SiteApp(ClientApp):
     def __init__(self, site_of: Callable[[Context], Site], mods: list[Mod]) -> None:
         super().__init__()
         self._site_of, self._training_mods = site_of, mods
-        add_handler(self, messages.HELLO, hello)
-        add_handler(self, messages.JOIN, self._join)
-        add_handler(self, "train", self._train)
-        add_handler(self, messages.FINISH, self._finish)
+        self._evaluates = False
+        queries = {messages.HELLO: hello, messages.JOIN: self._join, messages.FINISH: self._finish}
+        for kind, handler in queries.items():
+            self.query(kind.removeprefix("query."))(handler)
+        self.train()(self._train)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self._evaluates = True
+        return super().evaluate(*args, **kwargs)
 
     def __call__(self, message: Message, context: Context) -> Message:
         if message.metadata.message_type.startswith("evaluate"):
             site, client = self._open(message, context)
-            if not any(name.startswith("evaluate") for name in self._registered_funcs):
+            if not self._evaluates:
                 counted = MetricRecord({SAMPLES: len(site.data)})
                 return Message(RecordDict({"metrics": counted}), reply_to=message)
             whole = client.personalised(_broadcast_in(message))
@@ -113,6 +117,9 @@ class _SiteApp(ClientApp):
         broadcast, config = _broadcast_in(message), config_in(message)
         (form,) = message.content.array_records.values()
 
+        within_mods = ClientApp(mods=self._training_mods)
+
+        @within_mods.train()
         def train(message: Message, _: Context) -> Message:
             metrics = _run_epochs(site, client, broadcast, config.get("proximal-mu"))
             upload = client.upload(len(site.data))
@@ -124,7 +131,7 @@ class _SiteApp(ClientApp):
             reply["metrics"] = MetricRecord({**shared, SAMPLES: upload.samples})
             return Message(reply, reply_to=message)
 
-        reply = make_ffn(train, self._training_mods)(message, context)
+        reply = within_mods(message, context)
         if self._training_mods and (changed := weights_in(reply)):
             # Clipping or noise may undo the slice, and the server would take that for tampering.
             upload = client.upload(len(site.data))

@@ -1,9 +1,8 @@
 """Any scheme's server as a Flower strategy, by itself or around the user's own."""
 
 import logging
-import time
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, cast
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
@@ -12,12 +11,14 @@ from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
 from fedseal.errors import FedsealError
 from fedseal.federation.exchange import Delivery, Exchange
-from fedseal.federation.messages import Receipt, Upload
+from fedseal.federation.messages import Upload
+from fedseal.federation.rounds import Rounds
 from fedseal.federation.sampling import sample_clients
 from fedseal.fingerprints.issuing import Fingerprinter
 from fedseal.flower import messages
 from fedseal.flower.copies import RecordCopies, key_of_model
 from fedseal.flower.enrolment import Enrolment
+from fedseal.flower.members_grid import members_grid
 from fedseal.flower.messages import as_record, from_record, in_form_of, values_in, weights_in
 from fedseal.flower.names import NodeNames
 from fedseal.flower.replies import made_alike, metrics_in
@@ -65,8 +66,7 @@ class SchemeStrategy(StrategyWrapper):
         """`FingerprintStrategy` sets this, for what a wrapped strategy sends beside the model."""
         self._form = ArrayRecord()
         self._asked: dict[int, int] = {}
-        self._aggregated: list[bool] = []
-        self._last_refusal = "No client answered."
+        self._rounds = Rounds(server, self._wraps)
 
     def use_fingerprints(self, keeper: Fingerprinter) -> None:
         """`FingerprintStrategy` calls this, because a scheme must see uploads as they came."""
@@ -104,7 +104,8 @@ class SchemeStrategy(StrategyWrapper):
             FedsealError: Too few nodes joined, nothing was aggregated, or a final model would not
                 verify.
         """
-        server, self._aggregated, self._enrolment.timeout = self._server, [], timeout
+        server, self._enrolment.timeout = self._server, timeout
+        self._rounds = Rounds(server, self._wraps)
         server.require_keeper()
         self._enrolment.begin(grid, self._founders)
         given = from_record(initial_arrays) if initial_arrays else None
@@ -112,11 +113,7 @@ class SchemeStrategy(StrategyWrapper):
         result = super().start(
             grid, self._form, self._rounds_left(num_rounds), timeout, *args, **kwargs
         )
-        if self._aggregated and not any(self._aggregated):
-            raise FedsealError(
-                f"Nothing was aggregated in {len(self._aggregated)} rounds, so no model was "
-                f"trained. {self._last_refusal}"
-            )
+        self._rounds.require_training()
         self._follow(result.arrays or self._form)
         self._exchange.finish()
         shared, frozen = self._as_sent(server.weights), as_record(server.frozen.weights)
@@ -155,7 +152,7 @@ class SchemeStrategy(StrategyWrapper):
         def nodes(insist: bool) -> list[int]:
             return list(self._enrolment.present(grid, insist).values())
 
-        return cast(Grid, _MembersGrid(grid, nodes, self._patience))
+        return members_grid(grid, nodes, self._patience)
 
     def _addressed(
         self, orders: Iterable[Message], present: dict[int, int], arrays: ArrayRecord
@@ -199,34 +196,19 @@ class SchemeStrategy(StrategyWrapper):
         server, good = self._server, answered(replies, self._asked)
         for client, reply in good.items():
             server.receive(self._upload_in(client, reply))
-        averaged, metrics = None, None
+        arrays, metrics = None, None
         if self._wraps and (held := server.accepted()):
             accepted = {c: (self._as_sent(weights), count) for c, (weights, count) in held.items()}
             alike = made_alike(good, accepted, self.count_name)
             arrays, metrics = super().aggregate_train(server_round, alike)
-            if arrays:
-                averaged = server.own_copy(from_record(arrays), "The strategy's result")
-        receipts = server.close_round(averaged, save=False)
-        count = sum(receipt.accepted for receipt in receipts)
-        self._aggregated.append(averaged is not None if self._wraps else count > 0)
-        if self._aggregated[-1]:  # or a restart would take empty rounds for training
-            server.save()
-        self._note_refusal(receipts)
+        count = self._rounds.close(from_record(arrays) if arrays else None)
         if counts := self._exchange.round_metrics(len(self._asked), count):
             metrics = MetricRecord({**(metrics or {}), **counts})
-        return self._as_sent(server.weights) if self._aggregated[-1] else None, metrics
+        return self._as_sent(server.weights) if self._rounds.last_was_aggregated else None, metrics
 
     def _upload_in(self, client: int, reply: Message) -> Upload:
         weights, values, metrics = weights_in(reply) or {}, values_in(reply), metrics_in(reply)
         return self._exchange.upload_of(client, weights, values, metrics, self.count_name)
-
-    def _note_refusal(self, receipts: list[Receipt]) -> None:
-        for receipt in receipts:
-            self._last_refusal = (
-                "The strategy gave no result for the uploads that it was passed."
-                if receipt.accepted
-                else f"Client {receipt.client}'s last upload {receipt.reason}."
-            )
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -254,26 +236,3 @@ class SchemeStrategy(StrategyWrapper):
         logging.getLogger("flwr").info("%s with %d clients", server.scheme.name, server.clients)
         if self._wraps:
             super().summary()
-
-
-class _MembersGrid:
-    """Shows a strategy only the members' nodes, and ends its otherwise endless wait for more."""
-
-    _POLLS_WITHOUT_WAITING = 3
-
-    def __init__(self, grid: Grid, nodes: Callable[[bool], list[int]], patience: float) -> None:
-        self._grid, self._nodes, self._patience = grid, nodes, patience
-        self._polls, self._deadline = 0, time.monotonic() + patience
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._grid, name)
-
-    def get_node_ids(self) -> Iterable[int]:
-        self._polls += 1
-        is_waiting = self._polls > self._POLLS_WITHOUT_WAITING
-        if is_waiting and time.monotonic() > self._deadline:
-            raise FedsealError(
-                f"Too few nodes connected within {self._patience:g} s. "
-                "Start more, or raise the patience."
-            )
-        return self._nodes(is_waiting)
