@@ -10,6 +10,7 @@ from pathlib import Path
 import typer
 
 import fedseal
+import fedseal.flare
 import fedseal.flower
 from fedseal.cli import app
 
@@ -17,7 +18,8 @@ FOLDER = Path(__file__).parents[1] / "docs/reference"
 NOTICE = "<!-- `make reference` writes this page from the code. Do not edit it. -->"
 API_INTRODUCTION = """\
 These names are the public API, and later releases keep them working. Every other module is
-internal. Messages go to the `fedseal` logger. `fedseal.flower` needs the extra `flower`."""
+internal. Messages go to the `fedseal` logger. `fedseal.flare` and `fedseal.flower` need the extras
+of those names."""
 COMMANDS_INTRODUCTION = """\
 `fedseal COMMAND --help` prints the same. An option with `...` may be given more than once. Every
 command exits with 2 if it fails, because 1 means "not verified"."""
@@ -139,7 +141,7 @@ def summary(text):
 def api_page():
     things = {
         f"{package.__name__}.{name}": getattr(package, name)
-        for package in (fedseal, fedseal.flower)
+        for package in (fedseal, fedseal.flare, fedseal.flower)
         for name in sorted(package.__all__, key=lambda name: (name[0].isupper(), name))
     }
     contents = [

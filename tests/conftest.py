@@ -27,7 +27,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "sanitizer" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
-    items.sort(key=lambda item: item.path.stem not in ("test_docs", "test_processes"))
+    items.sort(
+        key=lambda item: item.path.stem not in ("test_docs", "test_processes", "test_simulator")
+    )
 
 
 def seed_everything(label):

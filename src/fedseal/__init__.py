@@ -1,6 +1,7 @@
 """Prove who owns, who helped train and who leaked a model made by federated learning.
 
-These names and those of `fedseal.flower` are the public API. Every other module is internal.
+These names and those of `fedseal.flare` and `fedseal.flower` are the public API. Every other module
+is internal.
 """
 
 from importlib import import_module

@@ -6,6 +6,7 @@ import re
 import pytest
 
 import fedseal
+from fedseal.flare import add_sanitizer
 from fedseal.flower import FingerprintStrategy, RobWEStrategy, SanitizerStrategy, Site
 
 EXPECTED = [
@@ -16,6 +17,7 @@ EXPECTED = [
     (RobWEStrategy, {"resume": False, "aggregation": None, "slice_bits": None}),
     (SanitizerStrategy, {"preset": "default", "relearning_steps": None}),
     (FingerprintStrategy, {"budget_mb": None, "tensor_names": ()}),
+    (add_sanitizer, {"resume": False, "challenge": 64}),
     (Site, {"train_epoch": None}),
 ]
 
