@@ -136,7 +136,8 @@ class ParcelWriter:
         for number, start in enumerate(range(0, size, PIECE_VALUES)):
             nonce = _nonce(len(self._tensors), number)
             for bit, values in enumerate(versions(start, min(start + PIECE_VALUES, size))):
-                blocks = by_block(values).T.contiguous().view(torch.uint8).numpy()
+                # Flattened first, since a single column keeps strides that forbid a view as bytes.
+                blocks = by_block(values).T.flatten().view(torch.uint8).view(BLOCKS, -1).numpy()
                 sealed = [
                     c.encrypt(nonce, b.data, None) for c, b in zip(self._ciphers[bit::2], blocks)
                 ]
