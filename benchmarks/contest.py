@@ -57,7 +57,7 @@ def ours(setup):
         evaluator = Evaluator(parties, engine)
         while True:
             clients = sampled(setup, parties.server.round)
-            train_round(parties, engine, clients, Timing(Path()))
+            train_round(parties, engine, clients, Timing(Path(), torch.device("cpu")))
             yield lambda clients=clients: evaluator.accuracies(clients, setup.test)[0]
 
 

@@ -1,6 +1,6 @@
 """Randomness for training, derived from the seed and a label so that there is no state to save.
 
-Secrets never come from here: see marks/expansion.py.
+Secrets never come from here: see expansion.py.
 """
 
 import hashlib
@@ -10,6 +10,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+from fedseal.devices import accelerator_in_use
 
 
 def derive_seed(seed: int, *labels: object) -> int:
@@ -29,11 +31,12 @@ def seeded(seed: int, *labels: object) -> Iterator[None]:
     """Seed the global generators that users' models and data sets draw from, then put them back."""
     value = derive_seed(seed, *labels)
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices, device_type="cuda"):
+    device_type, accelerator = accelerator_in_use() or ("cpu", None)
+    devices = range(accelerator.device_count() if accelerator else 0)
+    with torch.random.fork_rng(devices, device_type=device_type):
         torch.default_generator.manual_seed(value)
-        if devices:
-            torch.cuda.manual_seed_all(value)
+        if accelerator:  # MPS is one device, and has no manual_seed_all
+            (getattr(accelerator, "manual_seed_all", None) or accelerator.manual_seed)(value)
         random.seed(value)
         np.random.seed(value % 2**32)
         try:

@@ -7,10 +7,12 @@ import torch
 from torch.utils.data import TensorDataset
 
 from fedseal.data.examples import as_input
+from fedseal.default_device import ignores_default_device
 
 SAMPLE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
 
 
+@ignores_default_device
 def sample_data(*, test: bool = False) -> TensorDataset:
     """Load the embedded sample of Fashion-MNIST, which needs no download.
 

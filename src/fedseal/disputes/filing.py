@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedseal.default_device import ignores_default_device
 from fedseal.disputes.claiming import claim_leak, claim_mark
 from fedseal.disputes.claims import is_claim
 from fedseal.disputes.parcel_verdict import reasons
@@ -47,6 +48,7 @@ class Filing:
         return "\n".join(self.lines)
 
 
+@ignores_default_device
 def claim(
     suspect: Source,
     out: File,

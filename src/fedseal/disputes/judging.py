@@ -8,6 +8,7 @@ from typing import Any
 
 from cryptography import x509
 
+from fedseal.default_device import ignores_default_device
 from fedseal.disputes.answers import Answers
 from fedseal.disputes.claims import Claim, load_claim
 from fedseal.disputes.finding import Finding, Ruling
@@ -29,6 +30,7 @@ from fedseal.suspects.opening import Source
 from fedseal.wording import command_line
 
 
+@ignores_default_device
 def judge(
     claims: File | Iterable[File],
     suspect: Source,

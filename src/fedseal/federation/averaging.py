@@ -85,10 +85,10 @@ class RoundAverage:
 
     def _add_to_sum(self, contribution: Contribution, names: Collection[str]) -> None:
         for name in names:
-            change = contribution.update[name]
+            change, dtype = contribution.update[name], torch.float32
+            if not self._model[name].is_floating_point():
+                change, dtype = change.cpu(), torch.float64  # MPS has no float64
             if name not in self._sum:
-                is_real = self._model[name].is_floating_point()
-                dtype = torch.float32 if is_real else torch.float64
                 self._sum[name] = torch.zeros_like(change, dtype=dtype)
             self._sum[name].add_(change, alpha=contribution.weight)
 
@@ -121,13 +121,13 @@ def _with_reason(contribution: Contribution, reason: str) -> Contribution:
 
 
 def moved(model: Weights, update: Weights) -> Weights:
-    """The model plus the update, in the model's own types."""
+    """The model plus the update, in the model's own types and on its devices."""
     result = dict(model)
     for name, change in update.items():
         before = model[name]
-        after = before + change
+        after = before.to(change.device) + change
         is_whole = not before.is_floating_point() and after.is_floating_point()
-        result[name] = (after.round() if is_whole else after).to(before.dtype)
+        result[name] = (after.round() if is_whole else after).to(before.dtype).to(before.device)
     return result
 
 

@@ -38,7 +38,7 @@ def outlying_statistics(
 
 def _mean_square(model: Weights, update: Weights) -> float:
     parts = (
-        (model[name].double() + change).pow(2 if name.endswith(_MEAN) else 1)
+        (model[name].cpu().double() + change.cpu()).pow(2 if name.endswith(_MEAN) else 1)
         for name, change in update.items()
     )
     return sum(float(part.mean()) for part in parts)

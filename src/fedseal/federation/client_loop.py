@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fedseal.data.datasets import from_dataset
 from fedseal.data.rows import Collate
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import CannotCheck, FedsealError
 from fedseal.federation.client import Client
 from fedseal.federation.frozen import FrozenTensors
@@ -41,6 +42,7 @@ from fedseal.registry.keys import Secrets
 from fedseal.storage import pack, read_bytes, unpack, write_atomically, write_weights
 
 
+@ignores_default_device
 class ClientLoop:
     """Keeps one client's private head and marks, and trains `model` in place, under any scheme.
 
@@ -259,12 +261,14 @@ class ClientLoop:
             )
         return {name: broadcast.weights[name].to(like) for name, like in body.items()}
 
+    @ignores_default_device  # `epochs` is a generator, and so runs after its call has ended
     def _begin(self, broadcast: Broadcast) -> Plan:
         self._upload = None
         plan = self._client.plan(replace(broadcast, weights=self._body_in(broadcast)))
         load_weights(self._model, plan.weights)
         return plan
 
+    @ignores_default_device
     def _end(self, broadcast: Broadcast) -> None:
         half, layout = self._client.half, self._layout
         trained = weights_of(self._model, (*layout.body, *layout.head))

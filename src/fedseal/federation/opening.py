@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from fedseal.data.datasets import from_dataset
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import FedsealError
 from fedseal.federation.averaging import Aggregation
 from fedseal.federation.checkpoint import layout_kept_in
@@ -23,6 +24,7 @@ from fedseal.settings import MAX_CLIENTS
 GivenNames = Sequence[str] | Mapping[Any, str] | None
 
 
+@ignores_default_device
 def open_server(
     scheme: Scheme[Any],
     model: nn.Module,

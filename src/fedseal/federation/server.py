@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import FedsealError
 from fedseal.federation.checkpoint import (
     CHECKPOINT_FILE,
@@ -34,6 +35,7 @@ from fedseal.settings import MAX_CLIENTS
 NO_FEDERATION = bytes(32)
 
 
+@ignores_default_device
 class Server:
     """Runs a scheme's server half, and keeps in `folder` all that it needs to go on after a kill.
 

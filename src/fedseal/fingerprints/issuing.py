@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import FedsealError, nearest
 from fedseal.fingerprints.calibration import highest_strength
 from fedseal.fingerprints.carried import MOST_OF_AN_OFFSET, require_no_offset
@@ -52,6 +53,7 @@ class HashedModel:
         return HashedModel(weights, digests, digests.sha256)
 
 
+@ignores_default_device
 class Fingerprinter:
     """Gives each recipient a copy of a model with a secret offset, and keeps the evidence.
 
@@ -182,7 +184,7 @@ class Fingerprinter:
             own = own or marked_tensors(sent, model.marking, self._keeper.secret_of(name))
             for key, copy in own.items():
                 part = copy if len(senders) == 1 else precise(copy) * (weight / total)
-                copies[key] = copies[key] + part if key in copies else part
+                copies[key] = copies[key] + part.to(copies[key].device) if key in copies else part
         restored, share = without_offsets(mean, copies, sent)
         if share < MOST_OF_AN_OFFSET and not self._has_warned:
             self._has_warned = True

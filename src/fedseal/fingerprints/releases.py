@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from fedseal.default_device import ignores_default_device
 from fedseal.disk import require_room
 from fedseal.errors import FedsealError, nearest
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
@@ -41,6 +42,7 @@ class Release:
     """For each recipient of a parcel, the key that signed its request, in hexadecimal."""
 
 
+@ignores_default_device
 def issue(
     model: File,
     to: str | Iterable[str],

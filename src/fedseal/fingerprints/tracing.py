@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import CannotCheck, as_cannot_check
 from fedseal.fingerprints.by_keys import trace_keys
 from fedseal.fingerprints.by_weights import trace_weights
@@ -24,6 +25,7 @@ from fedseal.suspects.suspect import Suspect
 from fedseal.verification.verifying import examine_suspect
 
 
+@ignores_default_device
 def trace(
     suspect: Source,
     keys: File,

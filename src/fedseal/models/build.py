@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedseal.default_device import keeping_default_device
 from fedseal.errors import FedsealError, first_line, nearest
 from fedseal.models.architectures import CNN, MLP, MobileNetV3, ResNet18, Tabular, ViT
 from fedseal.settings import Settings
@@ -78,6 +79,7 @@ def names_code(name: str) -> bool:
     return ":" in name.removeprefix("timm:")
 
 
+@keeping_default_device()
 def import_named(name: str) -> Any:
     """The object that the user named as file.py:object or package.module:object."""
     where, _, attribute = name.rpartition(":")

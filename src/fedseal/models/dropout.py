@@ -22,8 +22,14 @@ def _drop(layer: nn.Dropout, random: torch.Generator, x: Tensor) -> Tensor:
         return x
     # Drawn channels last, so that the model drops the same units in either memory format.
     channel = 1 if x.ndim == 4 else -1
+    survives = _survivors(x, layer.p, random).view(x.movedim(channel, -1).shape)
+    return x * survives.to(x.dtype).div_(1 - layer.p).movedim(-1, channel)
+
+
+def _survivors(x: Tensor, share: float, random: torch.Generator) -> Tensor:
+    if not x.is_cpu:  # MPS cannot draw all 64 bits
+        return torch.rand(x.numel(), generator=random, device=x.device) >= share
     # Four units share a 64-bit draw, which is five times as fast as a draw for each.
     words = x.new_empty(-(-x.numel() // 4), dtype=torch.int64)
     draws = words.random_(-(2**63), None, generator=random).view(torch.int16)[: x.numel()]
-    survives = (draws >= int(layer.p * 2**16) - 2**15).view(x.movedim(channel, -1).shape)
-    return x * survives.to(x.dtype).div_(1 - layer.p).movedim(-1, channel)
+    return draws >= int(share * 2**16) - 2**15

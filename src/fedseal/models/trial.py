@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 
+from fedseal.devices import without_cudnn
 from fedseal.models.calls import Inputs, call, map_tensors, placer, tensors_in
 from fedseal.models.copying import copy_model
 from fedseal.models.dropout import give_dropout_a_generator
@@ -45,8 +46,11 @@ def try_model(model: nn.Module, example: Inputs, scores_only: bool) -> Trial:
 
 
 def random_state(device: torch.device) -> bytes:
-    state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-    return state.numpy().tobytes()
+    """A model on a GPU may draw from the CPU's generator too."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return torch.cat(states).numpy().tobytes()
 
 
 def _two_or_more(example: Inputs) -> Inputs:
@@ -79,7 +83,7 @@ def _trace(model: nn.Module, inputs: Inputs, scores_only: bool) -> tuple[Tensor,
     parameters = {name: p for name, p in tensors_of(model).items() if p.requires_grad}
     recorder = _UseRecorder({id(parameter): name for name, parameter in parameters.items()})
     # cuDNN cannot differentiate a recurrent layer in evaluation mode.
-    with torch.backends.cudnn.flags(enabled=False), recorder:
+    with without_cudnn(), recorder:
         output = call(model, inputs)
     scores = logits(output)
     main = _leaves([scores])

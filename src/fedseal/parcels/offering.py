@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import FedsealError
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.recipients import release_label
@@ -33,6 +34,7 @@ class Offer:
         return command_line("request", *words)
 
 
+@ignores_default_device
 def offer(
     model: File, keys: File, *, label: str | None = None, frozen: str | Iterable[str] = ()
 ) -> Offer:

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import FedsealError
 from fedseal.fingerprints.carried import require_no_offset
 from fedseal.fingerprints.folder import IssuedModel, KeeperFolder, find_keeper
@@ -39,6 +40,7 @@ FEWEST_VALUES = 5000
 """With fewer, the bits could not be read even from a copy as issued."""
 
 
+@ignores_default_device
 def issue_parcels(
     model: File,
     requests: File | Iterable[File],

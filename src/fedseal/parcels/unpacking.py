@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedseal.default_device import ignores_default_device
 from fedseal.disk import require_room
 from fedseal.errors import FedsealError
 from fedseal.formats.lazy_weights import Entries, LazyTensor
@@ -30,6 +31,7 @@ class Unpacked:
     """The release's label, if it has one."""
 
 
+@ignores_default_device
 def unpack(parcel: File, secret: File, out: File) -> Unpacked:
     """Writes your copy of a model from a parcel, in the model's own form.
 

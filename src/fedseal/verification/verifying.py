@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import as_cannot_check, refuse_key_text
 from fedseal.registry.keys import Key, load_key
 from fedseal.registry.registration import position_of, registration_in
@@ -20,6 +21,7 @@ _AGE_UNPROVEN = (
 )
 
 
+@ignores_default_device
 def verify(
     suspect: Source,
     key: File | Key,

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import CannotCheck, FedsealError, as_cannot_check, first_line, refuse_key_text
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.history import history_of
@@ -40,6 +41,7 @@ _TOO_WEAK = (
 log = logging.getLogger("fedseal")
 
 
+@ignores_default_device
 def scan(
     suspects: File | Iterable[File],
     keys: File,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from fedseal.default_device import ignores_default_device
 from fedseal.federation.opening import require_clients
 from fedseal.models.calls import Inputs
 from fedseal.models.layout import examine
@@ -11,6 +12,7 @@ from fedseal.schemes.robwe.enrolment import capacity_problems
 from fedseal.schemes.robwe.settings import RobWESettings
 
 
+@ignores_default_device
 def check_model(
     model: nn.Module,
     example: Inputs,

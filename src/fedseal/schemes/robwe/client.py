@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from fedseal.default_device import ignores_default_device
 from fedseal.federation.client_loop import ClientLoop
 from fedseal.federation.signatures import takes_settings
 from fedseal.models.calls import Inputs
@@ -13,6 +14,7 @@ from fedseal.schemes.robwe.scheme import RobWE
 from fedseal.schemes.robwe.settings import RobWESettings
 
 
+@ignores_default_device
 @takes_settings(RobWESettings)
 class RobWEClient(ClientLoop):
     """One RobWE client: it keeps its private head and marks, and trains `model` in place.

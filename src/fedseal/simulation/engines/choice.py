@@ -4,6 +4,7 @@ import logging
 
 from torch import nn
 
+from fedseal.devices import free_memory
 from fedseal.federation.recipe import Recipe
 from fedseal.models.copying import copy_model
 from fedseal.models.weights import device_of
@@ -21,7 +22,7 @@ def choose_engine(
     if name == "reference":
         return ReferenceEngine(copy_model(model), recipe)
     obstacle = why_one_at_a_time(recipe, in_memory)
-    may_stack = device_of(model).type == "cuda" and in_memory
+    may_stack = free_memory(device_of(model)) is not None and in_memory
     if may_stack and not (obstacle := why_not_stacked(model, recipe)):
         stacked = StackedEngine(model, recipe, clients)
         if not (obstacle := stacked.obstacle()):

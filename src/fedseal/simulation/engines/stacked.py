@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedseal.data.examples import Examples
+from fedseal.devices import free_memory
 from fedseal.errors import first_line
 from fedseal.federation.messages import Phase, Plan
 from fedseal.federation.recipe import Job, Recipe
@@ -36,11 +37,10 @@ class StackedEngine(BatchedEngine):
     def __init__(self, model: nn.Module, recipe: Recipe, clients: int) -> None:
         super().__init__(model, recipe, 1, in_memory=True)
         self._model, self._device = copy_model(model), device_of(model)
-        if self._device.type == "cuda":
+        if (free := free_memory(self._device)) is not None:
             activations = bytes_an_input(self._model.eval(), recipe.example.to(self._device))
             each = recipe.sgd.batch_size * activations + 6 * weight_bytes(model)
-            room = torch.cuda.mem_get_info(self._device)[0] // 3
-            self.group_size = max(1, min(room // each, clients, 256))
+            self.group_size = max(1, min(free // 3 // each, clients, 256))
 
     def obstacle(self) -> str | None:
         """Why the model cannot be stacked, found by trying."""

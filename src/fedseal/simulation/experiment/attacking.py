@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedseal.data.rows import Collate
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import CannotCheck, FedsealError, nearest
 from fedseal.federation.recipe import Measure
 from fedseal.models.layout import find_layout
@@ -35,6 +36,7 @@ FORGERY = "forged key"
 _THIEFS_EXAMPLES, _TEST_EXAMPLES, _KEYS_ASKED = 500, 2000, 50
 
 
+@ignores_default_device
 def attack(
     run: str | os.PathLike[str],
     *,

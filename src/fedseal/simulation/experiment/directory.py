@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 from fedseal.data.tables.encoding import TableEncoding
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import FedsealError
 from fedseal.federation.checkpoint import CHECKPOINT_FILE, REGISTRY_FILE, read_checkpoint
 from fedseal.federation.frozen import FROZEN_FILE
@@ -210,6 +211,7 @@ def _read_model(path: Path) -> tuple[Weights, dict[str, Any]]:
     return tensors_from_bytes(read_bytes(path, "model"), str(path))
 
 
+@ignores_default_device
 def export(run: str | os.PathLike[str], client: int, out: str | os.PathLike[str]) -> Path:
     """Write one client's whole personalised model as a safetensors file.
 

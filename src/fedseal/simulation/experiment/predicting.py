@@ -15,6 +15,7 @@ from fedseal.data.tables.cells import loosely
 from fedseal.data.tables.encoding import MOST_DEVIATIONS, NumberColumn, TableEncoding
 from fedseal.data.tables.files import read_sheet, sheet_of_frame, write_table
 from fedseal.data.tables.sheet import Sheet
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import FedsealError
 from fedseal.models import weights as model_weights
 from fedseal.models.build import BUILT_IN
@@ -25,6 +26,7 @@ log = logging.getLogger("fedseal")
 _ROWS_AT_ONCE = 4096
 
 
+@ignores_default_device
 def predict(
     file: str | os.PathLike[str],
     table: str | os.PathLike[str] | pd.DataFrame,

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import FedsealError
 from fedseal.simulation.experiment.backdoors import load_trigger
 from fedseal.simulation.experiment.directory import RunDirectory
@@ -15,6 +16,7 @@ from fedseal.simulation.report.view import RunView
 from fedseal.storage import as_path, read_json, write_atomically
 
 
+@ignores_default_device
 def report(
     runs: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     out: str | os.PathLike[str] | None = None,

@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from fedseal.data.rows import Collate
+from fedseal.default_device import ignores_default_device
 from fedseal.errors import FedsealError
 from fedseal.federation.messages import Receipt
 from fedseal.federation.recipe import Job, Measure
@@ -98,6 +99,7 @@ def refuse_stored_code(
         home.refuse_code("name it yourself with --set model.name=NAME, or in overrides= in Python")
 
 
+@ignores_default_device
 def execute(
     experiment: Experiment,
     directory: RunDirectory,
@@ -107,7 +109,6 @@ def execute(
     report: bool = True,
 ) -> dict[str, Any]:
     directory.admit(experiment, resume)
-    timing = Timing(directory.timing_file)
     with seeded(experiment.seed, "run"):
         # Whatever can be refused is refused before the folder is touched.
         setup = build_setup(experiment, own or UserInputs(), directory)
@@ -117,6 +118,7 @@ def execute(
         engine = choose_engine(experiment.engine, setup.model, setup.recipe, sampled, in_memory)
         with closing(engine), directory.locked():
             directory.admit(experiment, resume)
+            timing = Timing(directory.timing_file, device_of(setup.model))
             summary = _Run(parties, engine, directory, timing, progress).to_the_end()
             if report:
                 # Imported here, because matplotlib loads slowly.
@@ -184,7 +186,7 @@ class _Run:
         self.evaluator.is_finished = True
         summary = outcome.summarise(self.parties, self.evaluator, list(map(json.loads, self.log)))
         self.progress("Measuring", 1, 1)
-        self.timing.save(self.engine.name, device_of(self.setup.model))
+        self.timing.save(self.engine.name)
         write_json(directory.summary_file, summary)
         return directory.summary()
 
@@ -214,7 +216,7 @@ class _Run:
         self.log.append(json.dumps(line | {"uploads": uploads}))
         self.directory.save_metrics(self.log)
         self.timing.close_round()
-        self.timing.save(self.engine.name, device_of(self.setup.model))
+        self.timing.save(self.engine.name)
         server.save(clients=[client.half.state() for client in clients], **self.identity)
 
     def _stop_if_diverged(self, trained: Sequence[int], receipts: Sequence[Receipt] = ()) -> None:

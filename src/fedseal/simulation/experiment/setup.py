@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from fedseal.data.datasets import probe_of
 from fedseal.data.examples import Examples, from_tensors
 from fedseal.data.rows import Collate
+from fedseal.devices import choose_device
 from fedseal.errors import FedsealError
 from fedseal.federation.checkpoint import layout_kept_in
 from fedseal.federation.recipe import Measure, Recipe
@@ -21,6 +22,7 @@ from fedseal.models.build import Blueprint, names_code
 from fedseal.models.calls import takes_labels
 from fedseal.models.copying import copy_model
 from fedseal.models.layout import Layout, find_layout, refuse_problems, unusable_modules
+from fedseal.models.weights import device_of
 from fedseal.randomness import generator, seeded
 from fedseal.simulation.data import partitions, sources
 from fedseal.simulation.data.comparing import require_one_scale
@@ -79,28 +81,16 @@ class SimulationSetup:
         return count if fits else 0
 
 
-def choose_device(name: str) -> str:
-    if name == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        float(torch.ones(1, device=name))
-    except (RuntimeError, AssertionError, ImportError):
-        raise FedsealError(
-            f"device = '{name}' is not available here. Use 'auto' or 'cpu'; PyTorch sees "
-            f"{torch.cuda.device_count()} CUDA devices."
-        ) from None
-    return name
-
-
 def build_setup(
     experiment: Experiment, own: UserInputs, stored: RunDirectory | None = None
 ) -> SimulationSetup:
     """A run that is `stored` keeps the head with which it began."""
-    device, data, seed = choose_device(experiment.device), experiment.data, experiment.seed
+    data, seed = experiment.data, experiment.seed
     by_client = partitions.parse(data.partition)[0] == "folders"
     if own.datasets is None and own.collate_fn:
         raise FedsealError("collate_fn is for data sets of your own. Also pass datasets=.")
     model = _given_model(experiment, own)
+    device = choose_device(experiment.device, None if model is None else device_of(model))
     if own.datasets is None:
         corpus = sources.load(data.source, data, by_client, device)
     elif own.test is None:
@@ -145,6 +135,7 @@ def build_setup(
     )
     with seeded(seed, "model"):
         model = blueprint.build(experiment.model.pretrained) if model is None else model
+        device = choose_device(experiment.device, device_of(model))  # a build() may have placed it
         model = model.to(device)
         if data.normalisation:
             data.normalisation.attach(model, device)

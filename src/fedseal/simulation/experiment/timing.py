@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from fedseal.devices import name_of, wait_for
 from fedseal.storage import read_json, write_json
 
 
@@ -25,8 +26,8 @@ def peak_memory_mb() -> float | None:
 
 
 class Timing:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, device: torch.device) -> None:
+        self._path, self._device = path, device
         self._rounds: list[dict[str, float]] = []
         self._seconds: defaultdict[str, float] = defaultdict(float)
 
@@ -34,8 +35,7 @@ class Timing:
     def of(self, stage: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        wait_for(self._device)
         self._seconds[stage] += time.perf_counter() - start
 
     def close_round(self) -> None:
@@ -45,15 +45,13 @@ class Timing:
         if self._path.exists():
             self._rounds = read_json(self._path, "timing file")["rounds"][:rounds]
 
-    def save(self, engine: str, device: torch.device) -> None:
+    def save(self, engine: str) -> None:
         processor = f"{torch.get_num_threads()} of {os.cpu_count()} {platform.machine()} cores"
         write_json(
             self._path,
             {
                 "engine": engine,
-                "hardware": torch.cuda.get_device_name(device)
-                if device.type == "cuda"
-                else processor,
+                "hardware": processor if self._device.type == "cpu" else name_of(self._device),
                 "peak_memory_mb": peak_memory_mb(),
                 "finish": self._seconds["finish"],
                 "rounds": self._rounds,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedseal.default_device import ignores_default_device
 from fedseal.simulation.experiment.loading import flattened
 from fedseal.simulation.experiment.runner import Progress
 from fedseal.simulation.reproduce.study import Study
@@ -44,6 +45,7 @@ def paper_tables() -> dict[str, str]:
     return {name: table.title for name, table in TABLES.items()}
 
 
+@ignores_default_device
 def reproduce(
     table: str,
     *,

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from fedseal.devices import choose_device, wait_for
 from fedseal.federation.sampling import sample_size
 from fedseal.models.build import Blueprint
 from fedseal.models.footprint import weight_bytes
@@ -14,7 +15,6 @@ from fedseal.models.weights import logits
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer import subnet
 from fedseal.simulation.experiment.settings import Experiment
-from fedseal.simulation.experiment.setup import choose_device
 
 # The shape of an image, and the numbers of classes and of training images.
 _DATA_SETS = {
@@ -63,7 +63,7 @@ def subnet_sizes(experiment: Experiment) -> dict[str, float]:
 def _step_seconds(model: nn.Module, images: Tensor) -> float:
     start = time.perf_counter()
     logits(model(images)).sum().backward()
-    next(model.parameters()).cpu()  # waits for the device
+    wait_for(images.device)
     return time.perf_counter() - start
 
 
