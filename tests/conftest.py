@@ -27,9 +27,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "sanitizer" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
-    items.sort(
-        key=lambda item: item.path.stem not in ("test_docs", "test_processes", "test_simulator")
-    )
+    longest = "test_docs", "test_processes", "test_simulator", "test_devices"
+    items.sort(key=lambda item: item.path.stem not in longest)
 
 
 def seed_everything(label):
