@@ -170,6 +170,16 @@ def test_identifiers_and_dates_are_left_out_unless_they_are_declared(tmp_path):
     assert used(numbers="row", ignore=["area", "surface"]) == ["radius", "row", "texture"]
 
 
+def test_dates_that_a_spreadsheet_saved_as_numbers_are_not_taken_for_a_quantity(tmp_path):
+    frame = patients()[:60].assign(admitted=43_547.5 + np.arange(60) % 30)
+    with pytest.raises(FedsealError, match=r"'admitted' runs from 43547.5 .* as dates do"):
+        read_frame(tmp_path, frame)
+    assert_same(
+        read_frame(tmp_path, frame, ignore="admitted"), read_frame(tmp_path, patients()[:60])
+    )
+    assert read_frame(tmp_path, frame, numbers="admitted").table.columns[0].name == "admitted"
+
+
 def test_declared_codes_stay_apart(tmp_path):
     text = "code,outcome\n" + "250.1,a\n250.10,b\nV10,a\n" * 12
     corpus = read_text(tmp_path, text, categories="code")

@@ -20,6 +20,7 @@ from fedseal.data.tables.sheet import Sheet
 from fedseal.errors import FedsealError
 
 _FEW_VALUES, _MOST_CLASSES, _MOST_CLASS_CODES = 10, 20, 100
+_DAY_OF_2000, _DAY_OF_2040 = 36_526, 51_136
 _DATE = re.compile(
     r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d\d?[ -][^\W\d]{3,9}\.?[ -]\d{2,4}"
     r"|[^\W\d]{3,9} \d\d?, \d{4})([ T].*)?|\d\d?:\d\d(:\d\d)?( ?[APap][Mm])?"
@@ -97,7 +98,10 @@ def kind_of_input(column: Column) -> Kind:
     if len(numbers) and words.empty:
         if _NAME_OF_A_DATE.search(name) and numbers[0] > 10_000:
             return Kind.DATE
-        return Kind.IDENTIFIER if is_whole and _is_serial(column, name) else Kind.NUMBERS
+        if is_whole and _is_serial(column, name):
+            return Kind.IDENTIFIER
+        _refuse_dates_as_numbers(column)
+        return Kind.NUMBERS
     is_varied = len(present) > max(_FEW_VALUES, present.sum() / 2)
     codes = words[[not _NUMBER_WITH_A_UNIT.fullmatch(text) for text in words.index]]
     if is_varied and is_whole and len(codes) > max(_FEW_VALUES, len(present) / 10):
@@ -117,6 +121,17 @@ def _is_serial(column: Column, name: str) -> bool:
         if not (values.is_unique and is_counted):
             return False
     return True
+
+
+def _refuse_dates_as_numbers(column: Column) -> None:
+    """A spreadsheet saves a date that has lost its format as a count of days."""
+    numbers = column.numbers
+    if len(numbers) >= _FEW_VALUES and numbers[0] >= _DAY_OF_2000 and numbers[-1] < _DAY_OF_2040:
+        raise FedsealError(
+            f"The column {column.name!r} runs from {numbers[0]:g} to {numbers[-1]:g}, as dates do "
+            "when a spreadsheet saves them as numbers. List it in data.ignore if they are dates, "
+            "and in data.numbers if not."
+        )
 
 
 def _refuse_spoilt_numbers(column: Column, words: pd.Series, present: pd.Series) -> None:
