@@ -6,6 +6,8 @@ import shutil
 from dataclasses import replace
 
 import answering
+import flare_jobs
+import flare_server
 import peft
 import pytest
 import torch
@@ -24,6 +26,7 @@ from torch.utils.data import TensorDataset
 import fedseal
 from fedseal import flower
 from fedseal.devices import free_memory
+from fedseal.flare import add_fingerprints
 from fedseal.models.architectures import Tabular
 from fedseal.simulation.attacks.catalogue import ATTACKS
 from fedseal.simulation.experiment.loading import merged
@@ -308,6 +311,20 @@ def test_fingerprints_and_sanitizer_on_flower(device, tmp_path):
     strategy.start(Grid(app, tmp_path, nodes=2), ArrayRecord(model.state_dict()), num_rounds=1)
     assert model.seen() == {device} and key(tmp_path / "0").exists()
     assert fedseal.copies(tmp_path / "keeper")
+
+
+def test_fingerprints_on_flare(device, tmp_path):
+    sites = flare_jobs.Sites(wrap=lambda tensor: tensor.to(device))
+
+    def answer(*task):
+        with torch.device("cpu"):
+            return sites(*task)
+
+    with torch.device("cpu"):
+        job = flare_jobs.recipe(server_expected_format="pytorch")
+    add_fingerprints(job, folder=tmp_path / "keeper")
+    flare_server.Job(job, tmp_path, answer).run()
+    assert fedseal.trace(sites.trained["south"][-1], tmp_path / "keeper").recipients == ("south",)
 
 
 def test_robwe_on_flower(device, tmp_path):
