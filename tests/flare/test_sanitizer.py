@@ -42,6 +42,7 @@ def assert_relearnt(file, plain):
 CASES = {
     "weights": ({"aggregation_weights": {"north": 5}}, DataKind.WEIGHTS),
     "differences": ({"server_expected_format": "pytorch"}, DataKind.WEIGHT_DIFF),
+    "a model given by its class": ({"model": {"class_path": "flare_jobs.Net"}}, DataKind.WEIGHTS),
     "own aggregator": ({"aggregator": TakesTheLast()}, DataKind.WEIGHT_DIFF),
 }
 
