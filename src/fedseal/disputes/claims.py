@@ -82,6 +82,11 @@ class Claim(Record):
             for digest, own in models.items()
             for name, entry in LazyWeights.of(own).entries.items()
         }
+        if LazyWeights(entries).nbytes + MAX_TEXT_BYTES > MAX_FILE_BYTES:
+            raise FedsealError(
+                f"This claim needs its unmarked models whole, and they are past a claim's limit of "
+                f"{MAX_FILE_BYTES >> 30} GB. Claim the weights of a less altered form of the leak."
+            )
         writing = stage("Writing the claim (million weights)", LazyWeights(entries).size)
         with writing, atomic_file(path, secret=True) as file:
             return write_tensors(file, entries, metadata_of(self.plain()))

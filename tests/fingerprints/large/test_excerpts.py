@@ -13,7 +13,7 @@ import fedseal
 from fedseal.disputes import attaching
 from fedseal.disputes.claims import load_claim
 from fedseal.disputes.samples import sampling_of
-from fedseal.errors import CannotCheck
+from fedseal.errors import CannotCheck, FedsealError
 from fedseal.fingerprints import digests
 from fedseal.fingerprints.marking import Marking
 from fedseal.formats.lazy_weights import LazyTensor, LazyWeights
@@ -46,6 +46,13 @@ def test_a_claim_holds_a_small_part_and_is_conclusive(vendor, claimed):
     assert "could not be read" not in " ".join(ruling.outcome.details)
     for innocent in (vendor.weights, vendor.copies["south"]):
         assert not fedseal.judge(claimed, innocent).verified
+
+
+def test_a_claim_that_no_arbiter_could_open_is_not_written(vendor, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedseal.disputes.claims.MAX_FILE_BYTES", 1 << 20)
+    with pytest.raises(FedsealError, match="past a claim's limit"):
+        fedseal.claim(vendor.copies["north"], tmp_path / "leak.claim", keys=vendor.keys)
+    assert not (tmp_path / "leak.claim").exists()
 
 
 def alter_a_value(tensors, name):
