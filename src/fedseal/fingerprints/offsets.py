@@ -22,6 +22,7 @@ _LEVELS = 1 << 16
 _STEP_WIDTH = 0.25
 _VALUES_PER_AES_BLOCK = 4
 CHUNK = 1 << 15  # small enough that every intermediate array stays in the processor's cache
+_CONVERTED_AT_ONCE = 4 * CHUNK
 _ZEROS = memoryview(bytes(4 * CHUNK))
 
 
@@ -93,14 +94,19 @@ def with_offset(
     A relative offset is also multiplied by each unmarked value.
     """
     flat = unmarked.reshape(-1)
-    copy = torch.empty(len(flat), dtype=torch.float32)
-    values, original = copy.numpy(), flat.float().numpy()
-    for start in range(0, len(values), CHUNK):
-        part = values[start : start + CHUNK]
-        stream.fill(part)
-        part *= np.float32(scale)
+    copy = torch.empty_like(flat)
+    # Two small buffers are reused, because fresh memory for a whole tensor costs more than noise.
+    buffers = torch.from_numpy(np.empty((2, min(len(flat), _CONVERTED_AT_ONCE)), np.float32))
+    for source, target in zip(flat.split(_CONVERTED_AT_ONCE), copy.split(_CONVERTED_AT_ONCE)):
+        offset, original = buffers[0, : len(source)], buffers[1, : len(source)]
+        values, unmarked_values = offset.numpy(), original.copy_(source).numpy()
+        stream.fill(values)
+        values *= np.float32(scale)
         if is_relative:
-            part *= original[start : start + CHUNK]
-        if flat.dtype != torch.float64:
-            part += original[start : start + CHUNK]
-    return (flat + copy if flat.dtype == torch.float64 else copy.to(flat.dtype)).view_as(unmarked)
+            values *= unmarked_values
+        if flat.dtype == torch.float64:
+            torch.add(source, offset, out=target)
+        else:
+            values += unmarked_values
+            target.copy_(offset)
+    return copy.view_as(unmarked)

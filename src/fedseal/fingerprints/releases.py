@@ -96,11 +96,12 @@ def issue(
                     record.add_delivery(marker.models[name], name, label=label, files=files)
 
         with destination.staging() as staging:
+            known_hashes: dict[Path, str] = {}
             with stage("Writing copies (million weights)", len(names) * contents.size):
                 for name in names:
                     changed = marker.changes_for(name)
-                    contents.write(staging / name, changed)
-            destination.deliver(staging, contents.files, add_deliveries)
+                    known_hashes |= contents.write(staging / name, changed)
+            destination.deliver(staging, contents.files, add_deliveries, known_hashes)
     except OSError as error:
         raise FedsealError(f"Cannot use {error.filename or folder}: {error.strerror}.") from None
     return Release(

@@ -1,5 +1,6 @@
 """`issue` writes a large model in pieces, and no command's memory grows with the model."""
 
+import hashlib
 import shutil
 import sys
 import zipfile
@@ -14,9 +15,10 @@ from safetensors.torch import load_file, save_file
 
 import fedseal
 from fedseal.errors import FedsealError
+from fedseal.fingerprints.offsets import NoiseStream, noise, with_offset
 from fedseal.fingerprints.release_marking import Marker
 from fedseal.formats.files import checkpoint
-from fedseal.formats.writing import model_file
+from fedseal.formats.writing import destination, model_file
 from fedseal.progress import reporting
 
 
@@ -31,6 +33,22 @@ def test_a_copy_made_in_pieces_is_the_one_made_whole(model, tmp_path):
     whole = fedseal.Fingerprinter(tmp_path / "keys").issue(load_file(model), "north")
     assert torch.equal(load_file(release.copies["north"])["fc.weight"], whole["fc.weight"])
     assert not torch.equal(whole["fc.weight"], load_file(model)["fc.weight"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_an_offset_follows_its_formula_across_the_ends_of_the_buffers(dtype):
+    unmarked = torch.randn(300_001).to(dtype)
+    offset = noise(bytes(32), "model", "tensor", len(unmarked)) * 0.02 * unmarked.float()
+    copy = with_offset(unmarked, 0.02, NoiseStream(bytes(32), "model", "tensor"), True)
+    assert copy.dtype == dtype and torch.equal(copy, (unmarked + offset).to(dtype))
+
+
+def test_a_copy_is_hashed_without_being_read_again(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(destination, "hash_of_files", pytest.fail)
+    release = fedseal.issue(model, ["north", "south"], tmp_path / "keys", tmp_path / "out")
+    written = destination.written_files(tmp_path / "keys")
+    for name, copy in release.copies.items():
+        assert written[name] == [(copy.name, hashlib.sha256(copy.read_bytes()).hexdigest())]
 
 
 def test_a_checkpoint_written_in_pieces_has_the_bytes_that_torch_writes(tmp_path, monkeypatch):

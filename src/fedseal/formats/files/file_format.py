@@ -64,7 +64,8 @@ class Writer:
     """How to write a copy of the user's own file."""
 
     load: Callable[[Path], Loaded]
-    save: Callable[[Any, Metadata, Path], None]
+    save: Callable[[Any, Metadata, Path], str | None]
+    """Returns the file's SHA-256, if it could be taken on the way."""
     is_flat: bool
     """Whether the content only maps names to tensors, which `save` takes as lazy ones."""
 

@@ -1,7 +1,8 @@
 """Safetensors files, read and written in pieces."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -75,6 +76,12 @@ def open_tensors(path: Path) -> tuple[LazyWeights, Metadata]:
 
 def write_tensors(file: BinaryIO, entries: Mapping[str, LazyTensor], metadata: Metadata) -> None:
     """Writes what the library would, piece by piece. Each entry must state its type."""
+    file.writelines(_pieces_of_file(entries, metadata))
+
+
+def _pieces_of_file(
+    entries: Mapping[str, LazyTensor], metadata: Metadata
+) -> Iterator[bytes | memoryview]:
     codes = {name: _code_of(name, entry) for name, entry in entries.items()}
     names = sorted(entries, key=lambda name: (list(DTYPES).index(codes[name]), name))
     header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))} if metadata else {}
@@ -85,10 +92,10 @@ def write_tensors(file: BinaryIO, entries: Mapping[str, LazyTensor], metadata: M
         header[name] = {"dtype": codes[name], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
-    file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    yield len(text).to_bytes(_LENGTH_BYTES, "little") + text
     for name in names:
         for piece in entries[name].pieces():
-            file.write(bytes_of(piece.to(DTYPES[codes[name]])))
+            yield bytes_of(piece.to(DTYPES[codes[name]]))
             advance(len(piece))
 
 
@@ -158,9 +165,13 @@ def _load_own(path: Path) -> Loaded:
     return Loaded(content, metadata, lambda tensor: entries[tensor.untyped_storage().data_ptr()])
 
 
-def _save(entries: Entries, metadata: Metadata, path: Path) -> None:
+def _save(entries: Entries, metadata: Metadata, path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("wb") as file:
-        write_tensors(file, entries, metadata)
+        for piece in _pieces_of_file(entries, metadata):
+            digest.update(piece)
+            file.write(piece)
+    return digest.hexdigest()
 
 
 SAFETENSORS = FileFormat(

@@ -50,16 +50,21 @@ class Contents:
         """How many values a copy holds."""
         return sum(entry.size for model in self.models for entry in model.entries)
 
-    def write(self, folder: Path, changed: Mapping[Part, Entries]) -> None:
-        """Writes a copy into a new folder. Each file and subfolder gets its original's mode."""
+    def write(self, folder: Path, changed: Mapping[Part, Entries]) -> dict[Path, str]:
+        """Writes a copy into a new folder. Each file and subfolder gets its original's mode.
+
+        Returns the SHA-256 of the files that could be hashed on the way.
+        """
         for subfolder in sorted({parent for file in self.files for parent in file.parents}):
             (folder / subfolder).mkdir((self.home / subfolder).stat().st_mode & 0o777 | 0o700)
         for file in self.support:
             shutil.copyfile(file, folder / file.relative_to(self.home))
+        hashes: dict[Path, str] = {}
         for model in self.models:
-            model.write((folder / model.name).parent, changed)
+            hashes |= model.write((folder / model.name).parent, changed)
         for file in self.files:
             (folder / file).chmod((self.home / file).stat().st_mode & 0o666)
+        return hashes
 
     def add_model(self, model: ModelFile) -> None:
         self.models.append(model)

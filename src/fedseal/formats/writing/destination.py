@@ -5,7 +5,7 @@ import re
 import shutil
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -79,11 +79,17 @@ class Destination:
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def deliver(self, staging: Path, files: Sequence[Path], record: Record) -> None:
-        """Moves every recipient's files into place in the order given, or moves none."""
+    def deliver(
+        self, staging: Path, files: Sequence[Path], record: Record, known: Mapping[Path, str]
+    ) -> None:
+        """Moves every recipient's files into place in the order given, or moves none.
+
+        `known` has the SHA-256 of some staged files. The others are read for theirs.
+        """
         written, outdated, hashes = _read(self._keeper), {}, {}
         for name in self._names:
-            hashes[name] = {f.as_posix(): hash_of_files([staging / name / f]) for f in files}
+            staged = {file.as_posix(): staging / name / file for file in files}
+            hashes[name] = {n: known.get(f) or hash_of_files([f]) for n, f in staged.items()}
             own = {f"{sha256} {path}" for path, sha256 in hashes[name].items()}
             own |= set(written["files"].get(name, ()))
             outdated[name] = _outdated(self.out / name, files, own)

@@ -70,8 +70,11 @@ class ModelFile:
         return list(self._entries.values())
 
     @torch.no_grad()
-    def write(self, folder: Path, changed: Mapping[Part, Entries]) -> None:
-        """Writes the shards into a folder, with the changed tensors in their stored types."""
+    def write(self, folder: Path, changed: Mapping[Part, Entries]) -> dict[Path, str]:
+        """Writes the shards into a folder, with the changed tensors in their stored types.
+
+        Returns the SHA-256 of those that could be hashed on the way, which saves reading them.
+        """
         replacements = {
             part.tensors[name]: entry.as_type(part.tensors[name].dtype)
             for part in self.parts
@@ -82,16 +85,20 @@ class ModelFile:
             stored = self._entries[_identity(tensor)]
             return replacements.get(stored, stored)
 
+        hashes = {}
         for shard, (writer, content, metadata) in self._loaded.items():
             path = folder / shard.name
             if writer.is_flat:
                 entries = {name: self._entries[_identity(t)] for name, t in content.items()}
-                writer.save({n: replacements.get(e, e) for n, e in entries.items()}, metadata, path)
+                entries = {name: replacements.get(entry, entry) for name, entry in entries.items()}
+                if sha256 := writer.save(entries, metadata, path):
+                    hashes[path] = sha256
             elif _can_be_written_in_pieces(content):
                 _write_large(content, entry_of, path)
             else:
                 values = partial(_values_of, self._entries, replacements)
                 writer.save(_with_new_arrays(content, values), metadata, path)
+        return hashes
 
     def _read(self, shard: Path) -> None:
         writer = format_of(shard).writer
