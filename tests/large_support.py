@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 import sys
+import time
 import zlib
 from pathlib import Path
 
@@ -15,22 +16,37 @@ from fedseal.formats.lazy_weights import LazyTensor
 
 # Linux carries getrusage's peak over from the parent, and this figure is the process's own.
 _MEASURED = """
-import json, re, sys, time
+import json, re, sys
 import fedseal.disputes.filing, fedseal.disputes.judging, fedseal.fingerprints.releases
-from fedseal.cli import app
+from fedseal.cli import app, console
+from fedseal.progress import reporting
+sys.path.append(sys.argv[2])
+from large_support import clocks
 
 def memory(field):
     return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
 
+def note(stage, done, total):
+    if stage not in starts:
+        starts[stage] = clocks()
+
+console.reporting = lambda show: reporting(lambda *report: (note(*report), show(*report)))
 imports, measures = memory("VmRSS"), []
 for command in json.loads(sys.argv[1]):
     open("/proc/self/clear_refs", "w").write("5")
-    began = time.process_time(), time.monotonic()
+    starts = {"the start": clocks()}
     code = app(command, standalone_mode=False) or 0
-    cpu, wall = time.process_time() - began[0], time.monotonic() - began[1]
-    measures.append({"code": code, "bytes": memory("VmHWM") - imports, "cpu": cpu, "wall": wall})
+    since = {stage: (clocks() - began).tolist() for stage, began in starts.items()}
+    measures.append({"code": code, "bytes": memory("VmHWM") - imports, "since": since})
 print(json.dumps(measures))
 """
+
+
+def clocks():
+    """CPU time, and elapsed time less the wait for a core. The second includes waits for disks."""
+    waits = Path("/proc/self/schedstat")  # some kernels lack it
+    queued = int(waits.read_text().split()[1]) / 1e9 if waits.exists() else 0
+    return np.array([time.process_time(), time.monotonic() - queued])
 
 
 def llama_shapes(width, inner, layers, vocabulary):
@@ -70,7 +86,8 @@ def write_model(folder: Path, shapes, most_in_a_shard=2_500_000_000):
 def measured(*commands):
     """Runs commands in a new process. Gives each one's cost beyond the imports, and the output."""
     words = json.dumps([[str(word) for word in command] for command in commands])
-    done = subprocess.run([sys.executable, "-c", _MEASURED, words], capture_output=True, text=True)
+    command = [sys.executable, "-c", _MEASURED, words, Path(__file__).parent]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     *output, measures = done.stdout.splitlines()
     return json.loads(measures), "\n".join(output) + done.stderr
