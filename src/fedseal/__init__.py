@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fedseal.federation.messages import Broadcast as Broadcast
     from fedseal.federation.messages import Receipt as Receipt
     from fedseal.federation.messages import Upload as Upload
+    from fedseal.fingerprints.cost import Cost as Cost
     from fedseal.fingerprints.deliveries import Delivery as Delivery
     from fedseal.fingerprints.issuing import Fingerprinter as Fingerprinter
     from fedseal.fingerprints.ledger import Ledger as Ledger
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Broadcast": "federation.messages",
     "CannotCheck": "errors",
+    "Cost": "fingerprints.cost",
     "Count": "watermarks.count",
     "Delivery": "fingerprints.deliveries",
     "DetectionRates": "watermarks.queries",

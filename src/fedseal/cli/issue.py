@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -52,6 +53,20 @@ def issue(
         typer.Option(metavar="X", help="A share of each weight. The default suits the model."),
     ] = None,
     frozen: Frozen = None,
+    architecture: Annotated[
+        str | None,
+        typer.Option("--model", metavar="NAME", help="A classifier's architecture, as for trace."),
+    ] = None,
+    examples: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Unlabelled inputs, to measure copies and mark students."
+        ),
+    ] = None,
+    loss: Annotated[
+        float | None,
+        typer.Option(metavar="POINTS", help="The most accuracy that a copy may lose. Default 0.4."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Give each recipient a copy of a model with its own fingerprint."""
@@ -62,6 +77,11 @@ def issue(
         raise FedsealError("A request names its recipient. Issue ordinary copies separately.")
     if not request and (recipient_key or registry):
         raise FedsealError("--recipient-key and --registry go with --request.")
+    if request and (architecture or examples or loss is not None):
+        raise FedsealError(
+            "The keeper never sees a parcel's copy, so it cannot be measured. --model, --examples "
+            "and --loss go with --to."
+        )
     with progress():
         if request:
             release = packing.issue_parcels(
@@ -86,6 +106,9 @@ def issue(
                 to_last=to_last,
                 strength=strength,
                 frozen=frozen or (),
+                architecture=architecture,
+                examples=examples,
+                loss=loss,
             )
     if as_json:
         return print_json(
@@ -96,12 +119,15 @@ def issue(
                 "label": release.label,
                 "strengths": release.strengths,
                 "public_keys": release.public_keys,
+                "costs": {name: asdict(cost) for name, cost in release.costs.items()},
             }
         )
     if release.label:
         out.print(f"Release “{release.label}”")
     for name, path in release.copies.items():
         out.print(f"{name}: {path}")
+        if name in release.costs:
+            out.print(f"  {release.costs[name]}")
         if name in release.public_keys:
             out.print(f"  requested with the key {release.public_keys[name]}")
     for name, reason in release.left_out.items():
@@ -112,6 +138,8 @@ def issue(
         out.print(f"Strength of {name}: {used or 'as when it was first issued'}.")
     keeper, sent = ("--keys", release.keys), "parcel" if request else "copy"
     check = "Test a copy on your own data. If it is worse, issue again with a lower --strength."
+    if release.costs:
+        check = "The losses are estimates from unlabelled examples. Test a copy on labelled ones."
     if request:
         check = "Put each recipient's key in a contract that it signs. Proving a leak needs that."
     return out.print(

@@ -7,7 +7,10 @@ from fedseal.cli.console import AsJson, err, out, print_json, progress
 from fedseal.cli.verify import Base, Model, Reference, SuspectArgument, Timeout
 
 Examples = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A few inputs, to give queries their form.")
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="Inputs: a few give queries their form, and many find a student."
+    ),
 ]
 Queries = Annotated[
     int | None, typer.Option(metavar="N", help="The most inputs or prompts to send.")

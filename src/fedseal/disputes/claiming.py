@@ -155,7 +155,8 @@ def _draft(
 def _oldest_version(grounds: KeyGrounds | LeakGrounds, has_statements: bool) -> Version:
     """The oldest that can hold a claim, so that an arbiter need not upgrade without cause."""
     if isinstance(grounds, LeakGrounds):
-        if any(marked.parcel for marked in (*grounds.copies, *(grounds.history or ()))):
+        models = (*grounds.copies, *(grounds.history or ()))
+        if any(marked.parcel or marked.inherited for marked in models):
             return 5
         if grounds.sample is not None:
             return 4

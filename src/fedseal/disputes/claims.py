@@ -47,7 +47,8 @@ class Claim(Record):
     format: Literal["fedseal-claim"] = "fedseal-claim"
     version: Version = 1
     """A claim about fingerprints has a history from version 2. Version 3 has statements,
-    version 4 is tested on a sample of a large model, and version 5 has the markings of parcels."""
+    version 4 is tested on a sample of a large model, and version 5 has the markings of parcels
+    and of offsets that students inherit."""
     claimant: Bytes32
     """Its public key."""
     made: Text

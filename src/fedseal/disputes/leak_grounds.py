@@ -1,6 +1,7 @@
 """The grounds of a claim that a suspect was made from copies that named recipients were sent."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -15,6 +16,7 @@ from fedseal.errors import CannotCheck
 from fedseal.fingerprints.by_weights import trace_weights
 from fedseal.fingerprints.correlation import chance_of
 from fedseal.fingerprints.history import History, RecordedModel
+from fedseal.fingerprints.inherited import InheritedOffset
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.offsets import commitment
 from fedseal.fingerprints.result import SUPPLIED_NOTE, Leak, Trace
@@ -61,17 +63,20 @@ class MarkedModel(Record):
     ties: dict[str, str]
     relative: tuple[str, ...] | None = None
     parcel: int | None = Field(default=None, ge=1, lt=1 << 32)
+    inherited: str | None = Field(default=None, pattern=SHA256)
+    """The hash of the offset that students inherit."""
 
     @classmethod
     def of(cls, marking: Marking, **fields: object) -> Self:
         marked = {"model": marking.sha256, "scales": marking.scales, "ties": marking.ties}
         optional = {"relative": sorted(marking.relative), "parcel": marking.parcel or None}
-        return cls.model_validate(marked | optional | fields)
+        return cls.model_validate(marked | optional | {"inherited": marking.inherited} | fields)
 
     @property
     def marking(self) -> Marking:
         relative = frozenset(self.relative or ())
-        return Marking(self.model, self.scales, self.ties, relative, parcel=self.parcel or 0)
+        parcel, inherited = self.parcel or 0, self.inherited
+        return Marking(self.model, self.scales, self.ties, relative, None, parcel, inherited)
 
     def recorded(
         self, case: Case, secrets: dict[str, bytes], rounds: dict[str, int]
@@ -112,6 +117,8 @@ class LeakGrounds(Grounds):
     research: bool = False
     sample: int | None = Field(default=None, ge=0, lt=len(EXTENTS))
     """Which of the samples of a large model is tested. Without it, all the weights are."""
+    inherited_offsets: tuple[InheritedOffset, ...] | None = None
+    """Those that the markings name by their hashes, if the suspect was traced by its answers."""
 
     @classmethod
     def of(
@@ -136,8 +143,15 @@ class LeakGrounds(Grounds):
             ModelOnRecord.of(m.marking, rounds={n: m.rounds[n] for n in names if n in m.rounds})
             for m in by_id.values()
         )
+        sent = (m.marking for m in by_id.values() if not m.rounds.keys().isdisjoint(names))
+        offsets = tuple(marking.inherited_offset for marking in sent if marking.inherited_offset)
         return cls(
-            copies=copies, history=history, tries=found.tries, research=research, sample=sample
+            copies=copies,
+            history=history,
+            tries=found.tries,
+            research=research,
+            sample=sample,
+            inherited_offsets=offsets if offsets and found.method != "weights" else None,
         )
 
     def with_evidence(self, evidence: Mapping[str, ParcelEvidence | None]) -> Self:
@@ -216,7 +230,8 @@ class LeakGrounds(Grounds):
         ):
             raise CannotCheck("The claim's history does not match its copies.")
         if self.sample is None:
-            return [History(tuple(m.recorded(case, secrets, m.rounds) for m in self.history))]
+            models = (m.recorded(case, secrets, m.rounds) for m in self.history)
+            return [History(tuple(map(self._with_inherited_offset, models)))]
         # Each has a sample of its own, so that accusing another cannot change it.
         histories = []
         for copy in self.copies:
@@ -228,6 +243,12 @@ class LeakGrounds(Grounds):
             ]
             histories.append(self._sampled(copy, tuple(own)))
         return histories
+
+    def _with_inherited_offset(self, model: RecordedModel) -> RecordedModel:
+        for offset in self.inherited_offsets or ():
+            if offset.sha256 == model.marking.inherited:
+                return replace(model, marking=replace(model.marking, inherited_offset=offset))
+        return model
 
     def _sampled(self, copy: IssuedCopy, models: tuple[RecordedModel, ...]) -> History:
         """The history of one recipient, on the sample that the claim names."""

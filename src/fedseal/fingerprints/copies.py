@@ -10,26 +10,33 @@ from fedseal.errors import FedsealError
 from fedseal.fingerprints.carried import MOST_OF_AN_OFFSET
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.offsets import NoiseStream, with_offset
-from fedseal.formats.lazy_weights import Entries, LazyWeights
+from fedseal.formats.lazy_weights import Entries, LazyWeights, in_memory
 from fedseal.models.weights import Weights
 
 _VALUES_MEASURED = 1 << 14
 
 
-def marked_tensors(weights: Mapping[str, Tensor], marking: Marking, secret: bytes) -> Weights:
+def marked_tensors(
+    weights: Mapping[str, Tensor], marking: Marking, secret: bytes, inherited_share: float = 1.0
+) -> Weights:
     """Those tensors of a recipient's copy that have an offset."""
     copy = {}
     for name, scale in marking.scales.items():
         tensor, stream = weights[name].detach(), NoiseStream(secret, marking.id, name)
         marked = with_offset(tensor.cpu().contiguous(), scale, stream, name in marking.relative)
         copy[name] = marked.to(tensor.device)
+    if offset := marking.inherited_offset:
+        head = copy[offset.tensor]
+        copy[offset.tensor] = offset.added_to(head, secret, marking.id, inherited_share)
     for name, first in marking.ties.items():
         shared = weights[name].data_ptr() == weights[first].data_ptr()
         copy[name] = copy[first] if shared else copy[first].to(weights[name].device, copy=True)
     return copy
 
 
-def marked_entries(weights: LazyWeights, marking: Marking, secret: bytes) -> Entries:
+def marked_entries(
+    weights: LazyWeights, marking: Marking, secret: bytes, inherited_share: float = 1.0
+) -> Entries:
     """The same as `marked_tensors`, where each piece is made when it is read."""
 
     def marked(name: str, values: Tensor, start: int) -> Tensor:
@@ -40,6 +47,9 @@ def marked_entries(weights: LazyWeights, marking: Marking, secret: bytes) -> Ent
         name: weights.entries[name].changed(partial(marked, name), weights.entries[name].dtype)
         for name in marking.scales
     }
+    if offset := marking.inherited_offset:
+        head = copy[offset.tensor].read()
+        copy[offset.tensor] = in_memory(offset.added_to(head, secret, marking.id, inherited_share))
     return copy | {name: copy[first] for name, first in marking.ties.items()}
 
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedseal.errors import FedsealError
+from fedseal.fingerprints.cost import Cost
 from fedseal.fingerprints.deliveries import Delivery
+from fedseal.fingerprints.inherited import InheritedOffset
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.offsets import commitment, recipient_secret
 from fedseal.fingerprints.recipients import KnownNames
@@ -35,6 +37,11 @@ class IssuedModel:
     """The recipients whose uploads were restored against it."""
     has_current_settings: bool = True
     """Whether the keeper's strength is still the one with which it was marked."""
+    costs: dict[str, Cost] = field(default_factory=dict)
+    """For each recipient whose copy was measured, what it costs."""
+
+    def inherited_share(self, recipient: str) -> float:
+        return self.costs[recipient].inherited if recipient in self.costs else 0.0
 
     def unchecked_weights(self) -> LazyWeights:
         return open_unchecked(self.path)
@@ -116,18 +123,12 @@ class KeeperFolder:
                     for model in self.models.values():
                         model.has_current_settings &= "strength" not in entry["settings"]
                 case "stored":
-                    relative = frozenset(entry.get("relative", ()))
-                    marking = Marking(
-                        entry["sha256"],
-                        entry["scales"],
-                        entry["ties"],
-                        relative,
-                        entry.get("strength"),
-                        entry.get("parcel", 0),
-                    )
+                    marking = _marking_in(entry)
                     model = IssuedModel(marking, self.model_path(marking.sha256))
                     self.models.setdefault(marking.id, model).stored = True
                     self.awaiting_aggregate.clear()
+                case "measured":
+                    self.models[entry["marking"]].costs[entry["to"]] = Cost(**entry["cost"])
                 case "issued":
                     self._note_copy(entry["marking"], entry["to"], entry["round"])
                 case "delivered":
@@ -153,6 +154,20 @@ class KeeperFolder:
             self.labels[delivery.models] = delivery.label
         for marking in delivery.markings:
             self._note_copy(marking, delivery.recipient, delivery.round)
+
+
+def _marking_in(entry: Entry) -> Marking:
+    offset = InheritedOffset.model_validate(entry["inherited"]) if "inherited" in entry else None
+    return Marking(
+        entry["sha256"],
+        entry["scales"],
+        entry["ties"],
+        frozenset(entry.get("relative", ())),
+        entry.get("strength"),
+        entry.get("parcel", 0),
+        offset.sha256 if offset else None,
+        offset,
+    )
 
 
 def read_secret(folder: Path) -> bytes:

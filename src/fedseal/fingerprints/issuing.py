@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from fedseal.errors import FedsealError, nearest
 from fedseal.fingerprints.calibration import highest_strength
 from fedseal.fingerprints.carried import MOST_OF_AN_OFFSET, require_no_offset
 from fedseal.fingerprints.copies import marked_tensors, precise, without_offsets
+from fedseal.fingerprints.cost import Cost
 from fedseal.fingerprints.digests import Digests, digests_of, whole_digests
 from fedseal.fingerprints.folder import IssuedModel, KeeperFolder
 from fedseal.fingerprints.marking import (
@@ -22,6 +24,7 @@ from fedseal.fingerprints.marking import (
 )
 from fedseal.fingerprints.planning import is_frozen, plan_marking
 from fedseal.fingerprints.recipients import recipient_name, release_label
+from fedseal.fingerprints.students.trial import Measuring, Trial, too_costly
 from fedseal.fingerprints.writing import WritableFolder
 from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.models.weights import Weights
@@ -42,6 +45,7 @@ class HashedModel:
     strength: float | None = None
     copies: dict[tuple[str, str], Weights] = field(default_factory=dict)
     """By marking and recipient, while they are small, so that restoring need not remake them."""
+    trial: Trial | None = None
 
     @staticmethod
     def of(weights: LazyWeights, keeper: KeeperFolder) -> "HashedModel":
@@ -104,6 +108,9 @@ class Fingerprinter:
         *,
         label: str | None = None,
         list_again: bool = True,
+        model: str | nn.Module | None = None,
+        examples: Any = None,
+        loss: float | None = None,
     ) -> Weights:
         """Makes the recipient's own copy, and records the delivery.
 
@@ -114,25 +121,52 @@ class Fingerprinter:
             label: The name of the release, which `fedseal.copies` lists.
             list_again: Whether a copy that the recipient has already is listed as a re-send. Give
                 False to remake a copy that you will not send.
+            model: The architecture of a classifier. With `examples`, the copy is measured, and
+                gets an offset that students inherit if they are distilled from it.
+            examples: 500 or more natural inputs that the model was not trained on, without
+                labels: a batch, or the path of a file. Up to 10,000 are used.
+            loss: The most points of accuracy that the copy may be expected to lose. With
+                `examples` the default is 0.4. `cost_of` gives what was measured.
 
         Returns:
             The copy, with the names, shapes and types of `weights`.
 
         Raises:
             FedsealError: The weights are too few to be traced or still carry an offset, or the
-                name differs from a known one only in its spelling.
+                name differs from a known one only in its spelling, or no copy keeps within `loss`.
         """
         recipient, label = recipient_name(to), release_label(label)
+        measuring = Measuring.of(model, examples, loss)
         with self._keeper.locked():
             hashed = self._hashed(weights)
-            model = self._model_for(recipient, hashed, self._frozen_in(weights))
-            if list_again or recipient not in model.recipients:
-                self._keeper.add_delivery([model], recipient, round=round, label=label)
-        marked = marked_tensors(weights, model.marking, self._keeper.secret_of(recipient))
+            issued = self._model_for(recipient, hashed, self._frozen_in(weights), measuring)
+            if list_again or recipient not in issued.recipients:
+                self._keeper.add_delivery([issued], recipient, round=round, label=label)
+        marked = self._marked(weights, issued, recipient)
         copy_bytes = sum(tensor.nbytes for tensor in marked.values())
         if (len(hashed.copies) + 1) * copy_bytes <= _CACHED_COPIES_BYTES:
-            hashed.copies[model.marking.id, recipient] = {n: t.clone() for n, t in marked.items()}
+            hashed.copies[issued.marking.id, recipient] = {n: t.clone() for n, t in marked.items()}
         return {n: marked[n] if n in marked else t.detach().clone() for n, t in weights.items()}
+
+    def cost_of(self, recipient: str) -> Cost:
+        """Gives what was measured of the last copy that a recipient was issued with examples.
+
+        Args:
+            recipient: The name to which the copy was issued.
+
+        Returns:
+            The expected loss of accuracy, and how many labels the copy changes.
+
+        Raises:
+            FedsealError: No copy of this recipient's was measured.
+        """
+        name = recipient_name(recipient)
+        self._keeper.catch_up()
+        for delivery in reversed(self._keeper.deliveries):
+            for marking in delivery.markings if delivery.recipient == name else ():
+                if cost := self._keeper.models[marking].costs.get(name):
+                    return cost
+        raise FedsealError(f"No copy for '{name}' was measured. Issue it with model and examples.")
 
     def restore(
         self, upload: Mapping[str, Tensor], sender: str, sent: Mapping[str, Tensor]
@@ -181,7 +215,7 @@ class Fingerprinter:
             model = self._sent_to(name, hashed)
             answered.append((model, name))
             own = hashed.copies.get((model.marking.id, name))
-            own = own or marked_tensors(sent, model.marking, self._keeper.secret_of(name))
+            own = own or self._marked(sent, model, name)
             for key, copy in own.items():
                 part = copy if len(senders) == 1 else precise(copy) * (weight / total)
                 copies[key] = copies[key] + part.to(copies[key].device) if key in copies else part
@@ -247,14 +281,67 @@ class Fingerprinter:
         with self._keeper.locked():
             self._stored(self._hashed(weights), self._frozen_in(weights))
 
-    def _model_for(self, recipient: str, hashed: HashedModel, frozen: list[str]) -> IssuedModel:
+    def _marked(self, weights: Mapping[str, Tensor], model: IssuedModel, recipient: str) -> Weights:
+        secret = self._keeper.secret_of(recipient)
+        return marked_tensors(weights, model.marking, secret, model.inherited_share(recipient))
+
+    def _model_for(
+        self,
+        recipient: str,
+        hashed: HashedModel,
+        frozen: list[str],
+        measuring: Measuring | None = None,
+    ) -> IssuedModel:
         """The model on record, of which the recipient is to get a copy."""
         model = self._sent_before(recipient, hashed, frozen)
-        if model is None:
-            self._keeper.known.require_distinct(recipient)
-            require_no_offset(self._keeper, hashed.weights, hashed.sha256)
-            model = self._stored(hashed, frozen)
+        cost = model.costs.get(recipient) if model else None
+        if model and (measuring is None or (cost and cost.loss <= measuring.loss)):
+            return model
+        self._keeper.known.require_distinct(recipient)
+        require_no_offset(self._keeper, hashed.weights, hashed.sha256)
+        if measuring is None:
+            return self._stored(hashed, frozen)
+        return self._measured(recipient, hashed, frozen, measuring)
+
+    def _measured(
+        self, recipient: str, hashed: HashedModel, frozen: list[str], measuring: Measuring
+    ) -> IssuedModel:
+        """Puts the model and the copy's cost on record, once the copy is known to be good."""
+        ordinary, loss = self._planned(hashed, frozen), measuring.loss
+        if hashed.trial is None or not hashed.trial.fits(measuring, ordinary):
+            hashed.trial = Trial(measuring, hashed.weights, ordinary)
+
+        def at(strength: float) -> Marking:
+            return plan_marking(hashed.weights, hashed.digests.tensors, strength, frozen)
+
+        may_weaken = self._keeper.settings.get("strength") is None
+        marking = self._inherited_on_record(ordinary, loss)
+        marking = marking or hashed.trial.plan(loss, at if may_weaken else None)
+        known = self._keeper.models.get(marking.id)
+        cost = known.costs.get(recipient) if known else None
+        cost = cost or hashed.trial.cost(marking, self._keeper.secret_of(recipient), loss)
+        if cost.loss > loss:
+            raise too_costly(marking, cost.loss, loss)
+        model = self._keeper.store(hashed.weights, hashed.digests, marking)
+        if recipient not in model.costs:
+            self._keeper.add_cost(model, recipient, cost)
         return model
+
+    def _inherited_on_record(self, ordinary: Marking, loss: float) -> Marking | None:
+        """Later recipients share it, since another machine would find slightly other directions."""
+        for model in reversed(self._keeper.models.values()):
+            marking, offset = model.marking, model.marking.inherited_offset
+            is_alike = (
+                marking.scales.keys() == ordinary.scales.keys() and model.has_current_settings
+            )
+            if (
+                marking.sha256 == ordinary.sha256
+                and is_alike
+                and offset
+                and offset.most_loss == loss
+            ):
+                return marking
+        return None
 
     def _hashed(self, weights: Mapping[str, Tensor]) -> HashedModel:
         _require_tensors(weights)
@@ -298,6 +385,8 @@ class Fingerprinter:
             self._keeper.catch_up()  # another process may have issued the copy
         models = [m for m in self._keeper.models.values() if m.marking.sha256 == hashed.sha256]
         own = [model for model in models if sender in model.recipients]
+        if own and sender in own[-1].costs:
+            return own[-1]
         if own:
             return next((model for model in own if model.marking == hashed.marking), own[-1])
         if sender not in (known := self._keeper.recipients):

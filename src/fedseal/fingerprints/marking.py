@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import FedsealError
+from fedseal.fingerprints.inherited import InheritedOffset
 from fedseal.formats.files.ranges import bytes_of
 from fedseal.formats.lazy_weights import LazyWeights
 from fedseal.progress import advance
@@ -34,6 +35,10 @@ class Marking:
     """The setting from which the scales came, where it is known. It is only shown to the user."""
     parcel: int = 0
     """Which of a recipient's parcels of this model it marks, from 1. An ordinary copy has 0."""
+    inherited: str | None = None
+    """The hash of the offset that students inherit, if the copies have one."""
+    inherited_offset: InheritedOffset | None = field(default=None, compare=False)
+    """That offset itself. A test of weights does not need it, so a claim may leave it out."""
 
     @cached_property
     def id(self) -> str:
@@ -43,6 +48,8 @@ class Marking:
             content.append(sorted(self.relative))
         if self.parcel:
             content.append(self.parcel)
+        if self.inherited:
+            content.append(self.inherited)
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     def amplitudes(self, name: str, unmarked: Tensor) -> Tensor:

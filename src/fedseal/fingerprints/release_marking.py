@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from fedseal.errors import FedsealError
 from fedseal.fingerprints.copies import marked_entries
 from fedseal.fingerprints.folder import IssuedModel
 from fedseal.fingerprints.issuing import Fingerprinter, HashedModel
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.planning import FEWEST_VALUES
+from fedseal.fingerprints.students.trial import Measuring
 from fedseal.formats.lazy_weights import Entries, LazyWeights
 from fedseal.formats.writing import Contents, Part
 from fedseal.formats.writing.variants import (
@@ -37,16 +39,17 @@ class ReleasedModel(Fingerprinter):
         """That of a new ordinary copy."""
         return self._planned(self.hashed, list(self._frozen))
 
-    def put_on_record(self, recipient: str) -> IssuedModel:
+    def put_on_record(self, recipient: str, measuring: Measuring | None = None) -> IssuedModel:
         """Has the recipient tested from now on. It counts as delivered only once files are."""
         with self._keeper.locked():
-            model = self._model_for(recipient, self.hashed, list(self._frozen))
+            model = self._model_for(recipient, self.hashed, list(self._frozen), measuring)
             self._keeper.add_copy(model, recipient)
         return model
 
     def copy_for(self, recipient: str, model: IssuedModel) -> Entries:
         secret = self._keeper.secret_of(recipient)
-        return marked_entries(self.hashed.weights, model.marking, secret)
+        share = model.inherited_share(recipient)
+        return marked_entries(self.hashed.weights, model.marking, secret, share)
 
 
 class Marker:
@@ -79,10 +82,16 @@ class Marker:
         free = (entry for name, entry in part.tensors.items() if name not in self._frozen[part])
         return sum(entry.size for entry in free if not entry.integer and entry.shape[1:])
 
-    def changes_for(self, recipient: str) -> dict[Part, Entries]:
+    def changes_for(self, recipient: str, measuring: Measuring | None) -> dict[Part, Entries]:
+        if measuring and len(self.released) > 1:
+            labels = ", ".join(released.variants.parts[0].label for released in self.released)
+            raise FedsealError(
+                f"The release holds several models ({labels}), and --model can run only one. To "
+                "measure copies, issue that one alone."
+            )
         changed: dict[Part, Entries] = {}
         for released in self.released:
-            model = released.put_on_record(recipient)
+            model = released.put_on_record(recipient, measuring)
             changed |= released.variants.changes(released.copy_for(recipient, model))
             self.models.setdefault(recipient, []).append(model)
             self.strengths |= dict.fromkeys(released.variants.parts, model.marking.strength)

@@ -4,16 +4,22 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from fedseal.default_device import ignores_default_device
 from fedseal.disk import require_room
 from fedseal.errors import FedsealError, nearest
+from fedseal.fingerprints.cost import Cost
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.ledger import last_members
 from fedseal.fingerprints.names_file import read_names
 from fedseal.fingerprints.recipients import recipient_name, release_label
 from fedseal.fingerprints.release_marking import Marker
+from fedseal.fingerprints.students.trial import Measuring
 from fedseal.fingerprints.writing import WritableFolder
+from fedseal.formats.folders import CONFIG
 from fedseal.formats.writing import Contents, Destination, ModelFile, Part, contents_of
 from fedseal.formats.writing.variants import (
     quantised_in,
@@ -40,6 +46,8 @@ class Release:
     """The strength of each part that has a fingerprint. None if fedseal 0.2 first marked it."""
     public_keys: Mapping[str, str] = field(default_factory=dict)
     """For each recipient of a parcel, the key that signed its request, in hexadecimal."""
+    costs: Mapping[str, Cost] = field(default_factory=dict)
+    """For each recipient whose copy was measured on examples, what it costs."""
 
 
 @ignores_default_device
@@ -54,6 +62,9 @@ def issue(
     to_last: bool = False,
     strength: float | None = None,
     frozen: str | Iterable[str] = (),
+    architecture: str | Path | nn.Module | None = None,
+    examples: Any = None,
+    loss: float | None = None,
 ) -> Release:
     """Gives each recipient a copy of a model, in the model's own form and with a fingerprint.
 
@@ -72,9 +83,15 @@ def issue(
         strength: The size of the offset. The default follows each model's size.
         frozen: Patterns of public tensors, which get no offset. A pattern matches a tensor's
             name, or that name after the path of its file and a slash, as `vae/*` does.
+        architecture: That of a classifier, as `model` is for `trace`. With `examples`, each copy is
+            measured, and gets an offset that students inherit if they are distilled from it.
+        examples: 500 or more natural inputs that the model was not trained on, without labels: a
+            batch, or the path of a file. Up to 10,000 are used.
+        loss: The most points of accuracy that a copy may be expected to lose. With `examples` the
+            default is 0.4.
 
     Returns:
-        Where the copies are, what they lack, and the strength.
+        Where the copies are, what they lack, the strength, and what they cost.
 
     Raises:
         FedsealError: If a copy would be incomplete or untraceable, would hold a secret, or would
@@ -84,6 +101,9 @@ def issue(
     source, folder = as_path(model), as_path(out)
     keeper = find_keeper(keys) or as_path(keys)
     names, label = _recipients(to, to_file, to_last, keeper), release_label(label)
+    if architecture is None and examples is not None and (source / CONFIG).is_file():
+        architecture = source
+    measuring = Measuring.of(architecture, examples, loss)
     try:
         destination = Destination(folder, keeper, names)
         require_places(source, names, keeper, folder)
@@ -99,7 +119,7 @@ def issue(
             known_hashes: dict[Path, str] = {}
             with stage("Writing copies (million weights)", len(names) * contents.size):
                 for name in names:
-                    changed = marker.changes_for(name)
+                    changed = marker.changes_for(name, measuring)
                     known_hashes |= contents.write(staging / name, changed)
             destination.deliver(staging, contents.files, add_deliveries, known_hashes)
     except OSError as error:
@@ -111,6 +131,7 @@ def issue(
         keeper,
         record.deliveries[-1].label,
         {part.label: used for part, used in marker.strengths.items() if changed.get(part)},
+        costs={n: m.costs[n] for n in names for m in marker.models[n] if n in m.costs},
     )
 
 

@@ -8,12 +8,13 @@ from torch import nn
 
 from fedseal.default_device import ignores_default_device
 from fedseal.errors import CannotCheck, as_cannot_check
+from fedseal.fingerprints.by_answers import trace_answers
 from fedseal.fingerprints.by_keys import trace_keys
 from fedseal.fingerprints.by_weights import trace_weights
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.history import History, history_of
 from fedseal.fingerprints.hub.by_repository import Downloads, is_small, trace_repository
-from fedseal.fingerprints.queries import QueryOptions, trace_queries
+from fedseal.fingerprints.queries import QueryOptions
 from fedseal.fingerprints.result import Trace
 from fedseal.progress import reporting
 from fedseal.registry.registry import Registry, load_registry
@@ -52,7 +53,8 @@ def trace(
         base: The public model that training began from. It is needed where an adapter was merged
             into it, and helps against a thief who cleaned its copy with it.
         model: The architecture, for a suspect that is traced by its answers.
-        examples: A few inputs, which give the queries their form, or a list of prompts.
+        examples: A few inputs, which give the queries their form, or a list of prompts. If
+            copies were issued with examples, these are sent as they are, to find a student.
         queries: The most inputs or prompts to send.
         registry: A registry that must commit to the keeper or the keys.
         reference: Your own copy of the model, to undo disguises when clients' keys are searched.
@@ -111,7 +113,7 @@ def trace_history(suspect: Source, history: History, options: QueryOptions) -> T
     opened = open_suspect(suspect, options.timeout, options.base)
     try:
         if opened.weights is None:
-            found = trace_queries(opened, history, options)
+            found = trace_answers(opened, history, options)
         else:
             found = _by_weights_then_queries(opened, history, options)
     except CannotCheck as error:
@@ -130,13 +132,13 @@ def _by_weights_then_queries(suspect: Suspect, history: History, options: QueryO
         read = trace_weights(suspect, history)
     except CannotCheck as unread:
         try:
-            return trace_queries(suspect, history, options)
+            return trace_answers(suspect, history, options)
         except CannotCheck as unasked:
             raise CannotCheck(f"{unread} Nor could it be queried: {unasked}") from None
     if read or read.undecided:
         return read
     try:
         # The weights were a first chance to name somebody, so the queries count double.
-        return trace_queries(suspect, history, options, methods=2)
+        return trace_answers(suspect, history, options, methods=2)
     except CannotCheck as unasked:
         return replace(read, unchecked=(*read.unchecked, f"It could not be queried: {unasked}"))

@@ -62,6 +62,8 @@ def is_untrained(suspect: LazyWeights, model: RecordedModel) -> bool:
         return all(
             _is_rounding(_first(suspect, n), _first(model.lazy, n).double(), None) for n in biases
         )
+    if model.marking.inherited_offset:  # the head has a second offset
+        marked = [name for name in marked if name != model.marking.inherited_offset.tensor]
     marked = [name for name in marked if suspect.entries[name].size > 2 * len(model.secrets)]
     marked = marked[:: max(len(marked) // _TENSORS_COMPARED, 1)]
     return bool(marked) and all(_is_mix_of_copies(_first(suspect, n), n, model) for n in marked)

@@ -5,6 +5,7 @@ import math
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from filelock import FileLock
 
 from fedseal.errors import FedsealError
 from fedseal.expansion import SECRET_BYTES
+from fedseal.fingerprints.cost import Cost
 from fedseal.fingerprints.digests import Digests
 from fedseal.fingerprints.folder import (
     RECORD_FILE,
@@ -61,6 +63,9 @@ class WritableFolder(KeeperFolder):
         """Has the recipient tested for this model, before any file of its copy is written."""
         if recipient not in model.recipients:
             self.add(event="issued", **_names_of(model), to=recipient, round=self._place_of(model))
+
+    def add_cost(self, model: IssuedModel, recipient: str, cost: Cost) -> None:
+        self.add(event="measured", **_names_of(model), to=recipient, cost=asdict(cost))
 
     def add_delivery(
         self,
@@ -124,6 +129,7 @@ class WritableFolder(KeeperFolder):
                 relative=sorted(marking.relative),
                 strength=marking.strength,
                 parcel=marking.parcel or None,
+                inherited=marking.inherited_offset.plain() if marking.inherited_offset else None,
             )
             self._keep_within(budget * 1e6, path)
         return self.models[marking.id]

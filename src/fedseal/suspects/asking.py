@@ -37,6 +37,8 @@ class Asking:
     keeper: Path | None
     """The folder under which they are saved otherwise."""
     progress: Progress | None
+    series: str = ""
+    """Keeps these scores apart from the same suspect's answers to another kind of query."""
 
     def for_scores(
         self, suspect: Suspect, model: Queryable, examples: Inputs
@@ -53,7 +55,8 @@ class Asking:
         keeper = self.keeper if suspect.weights is None else None  # a file is free to ask again
         # Different copies often give discrete inputs the same labels, so then a name is needed.
         has_floats = any(tensor.is_floating_point() for tensor in tensors_in(examples))
-        places = Places(self.chosen, keeper, suspect.name, suspect.is_named or has_floats)
+        name = f"{suspect.name} {self.series}" if self.series else suspect.name
+        places = Places(self.chosen, keeper, name, suspect.is_named or has_floats)
         return open_transcript(SCORES, respondent, places, self.cap, self.progress)
 
     def for_text(

@@ -89,9 +89,9 @@ def test_a_disk_without_room_is_refused_before_anything_is_written(model, tmp_pa
 def test_a_model_that_changes_meanwhile_leaves_no_copy(model, tmp_path, monkeypatch):
     changes_for = Marker.changes_for
 
-    def after_a_change(marker, recipient):
+    def after_a_change(marker, *arguments):
         save_file({"fc.weight": torch.randn(1500, 1500).bfloat16()}, model)
-        return changes_for(marker, recipient)
+        return changes_for(marker, *arguments)
 
     with monkeypatch.context() as changing:
         changing.setattr(Marker, "changes_for", after_a_change)

@@ -59,7 +59,7 @@ def open_inquiry(
     asking = Asking(
         cap, Path(options.answers) if options.answers else None, keeper, options.progress
     )
-    prompts, examples = _prompts_or_batch(options.examples)
+    prompts, examples = prompts_or_batch(options.examples)
     if isinstance(suspect, SavedScores):
         examples = suspect.transcript.exchanges[0].inputs
     architecture = Architecture(options.model, options.base, candidate.weights, _shape_of(examples))
@@ -86,11 +86,11 @@ def open_inquiry(
     if isinstance(suspect, SavedScores):
         scores = suspect.transcript
     else:
-        scores = asking.for_scores(suspect, _answering(suspect, options.model, examples), examples)
+        scores = asking.for_scores(suspect, answering(suspect, options.model, examples), examples)
     return ScoreInquiry(scores, examples, architecture.variants(surrogate)[0], cap), architecture
 
 
-def _prompts_or_batch(given: Any) -> tuple[Sequence[str] | None, Inputs | None]:
+def prompts_or_batch(given: Any) -> tuple[Sequence[str] | None, Inputs | None]:
     if isinstance(given, str | os.PathLike):
         given = read_examples(Path(given))
     if isinstance(given, list | tuple) and given and isinstance(given[0], str):
@@ -98,7 +98,7 @@ def _prompts_or_batch(given: Any) -> tuple[Sequence[str] | None, Inputs | None]:
     return None, None if given is None else as_batch(given)
 
 
-def _answering(suspect: Suspect, model: Model | None, examples: Inputs) -> Queryable:
+def answering(suspect: Suspect, model: Model | None, examples: Inputs) -> Queryable:
     """The suspect itself, or its weights in the architecture."""
     if suspect.queryable:
         return suspect.queryable

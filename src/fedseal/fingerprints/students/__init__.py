@@ -1,0 +1,1 @@
+"""Measuring copies on natural examples, and tracing the students that are distilled from them."""
