@@ -53,4 +53,5 @@ def mark_in():
 def _seeded_quick_and_direct(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(connection, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(connection, "RATE_LIMIT_PAUSES", (0,) * 7)
     monkeypatch.setenv("no_proxy", "127.0.0.1")

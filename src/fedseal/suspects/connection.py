@@ -2,6 +2,7 @@
 
 import base64
 import json
+import logging
 import os
 import re
 import time
@@ -15,20 +16,25 @@ from urllib.parse import quote
 from fedseal.errors import CannotCheck, needs_extra
 from fedseal.suspects.credentials import is_loopback, require_private_route
 
+log = logging.getLogger("fedseal")
 TOKEN_VARIABLE = "FEDSEAL_TOKEN"
 MAX_REPLY_BYTES = 32 << 20
 MAX_PAUSE = 120
 PAUSES = (0.25, 1.0, 3.0)
-_WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+RATE_LIMIT_PAUSES = (1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0)
+"""Most limits count requests by the minute, so these outlast two."""
+_TOO_MANY_REQUESTS = 429
+_WORTH_RETRYING = (0, 408, 500, 502, 503, 504)
+_NOTICEABLE_PAUSE = 4
 _SECRET_PARAMETER = re.compile("key|token|secret|pass|auth|sig|credential", re.IGNORECASE)
 
 
 class Refused(CannotCheck):
-    """A reply other than 200. The status is 0 when the server could not be reached."""
+    """A reply other than 200. The status is 0 when no reply came."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, said: str = "") -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.said = status, said
 
 
 @dataclass(frozen=True)
@@ -88,30 +94,34 @@ class Connection:
     ) -> Reply:
         """The reply, once its status is 200. The options are those of an httpx request."""
         url = self._url if path is None else self._url.copy_with(path=path)
-        for pause in (*PAUSES, None):
+        pauses = dict.fromkeys(_WORTH_RETRYING, iter(PAUSES))  # they share one series
+        pauses[_TOO_MANY_REQUESTS] = iter(RATE_LIMIT_PAUSES)
+        while True:
             try:
                 reply = self._exchange(method, url, options)
             except (self._httpx.TimeoutException, TimeoutError):
-                raise CannotCheck(f"{self.name} timed out after {self._timeout:g} s.") from None
+                reply, cause = Reply(0, {}, b""), f"timed out after {self._timeout:g} s"
             except self._httpx.HTTPError as error:  # its message may repeat the token
                 reply, cause = Reply(0, {}, b""), f"could not be reached ({type(error).__name__})"
             else:
                 cause = f"answered HTTP {reply.status}"
             if reply.status == 200:
                 return reply
-            if pause is None or reply.status in no_retry:
+            if reply.status in no_retry or reply.status not in pauses:
                 break
-            if reply.status not in (0, *_WORTH_RETRYING):
+            if (pause := next(pauses[reply.status], None)) is None:
                 break
             if (asked := _retry_after(reply)) > MAX_PAUSE:
                 cause += f", and asks to be left alone for {asked:.0f} s"
                 break
-            time.sleep(max(pause, asked))
+            if (pause := max(pause, asked)) >= _NOTICEABLE_PAUSE:
+                log.info("%s %s. Trying again in %.0f s.", self.name, cause, pause)
+            time.sleep(pause)
         remedy = f" Set {TOKEN_VARIABLE} to a valid token." if reply.status in (401, 403) else ""
         said = "" if remedy else self.quoted_error(reply.content)  # it may quote part of the token
         if 300 <= reply.status < 400:
             remedy = " Redirections are not followed. Give the final URL, if you trust its host."
-        raise Refused(f"{self.name} {cause}.{said}{remedy}", reply.status)
+        raise Refused(f"{self.name} {cause}.{said}{remedy}", reply.status, said)
 
     def quoted_error(self, content: bytes) -> str:
         """A sentence with the reply's own error text, without any of our credentials."""
