@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedseal.fingerprints.history import History
 from fedseal.fingerprints.marking import Marking
+from fedseal.fingerprints.queries.inquiry import Direction
 from fedseal.fingerprints.queries.opening import QueryOptions
 from fedseal.fingerprints.result import Trace
 from fedseal.fingerprints.tracing import trace_history
@@ -56,6 +57,6 @@ class Subject:
             return odds_from_weights(self.suspect, history, noises)
         return odds_from_answers(self._directions.get(model.marking.id, {}), noises)
 
-    def _keep_direction(self, marking: Marking, direction: Weights) -> None:
+    def _keep_direction(self, marking: Marking, direction: Direction) -> None:
         if marking.parcel:
             self._directions[marking.id] = {name: own.clone() for name, own in direction.items()}

@@ -9,7 +9,7 @@ from fedseal.suspects.answers import Queryable
 from fedseal.suspects.kinds import FunctionSuspect, TextServer
 from fedseal.suspects.suspect import Suspect
 from fedseal.suspects.text import Completion, TextFunction, Writer
-from fedseal.suspects.text_endpoint import TextEndpoint
+from fedseal.suspects.text_endpoint import PromptForm, TextEndpoint
 from fedseal.suspects.transcripts.answer_kinds import (
     SCORES,
     TEXTS,
@@ -62,14 +62,14 @@ class Asking:
     def for_text(
         self,
         suspect: TextServer | FunctionSuspect,
-        is_chat: bool,
+        form: PromptForm,
         served_model: str | None,
         seed: str,
     ) -> Transcript[Completion]:
         """`seed` is what the prompts will be drawn from, which is saved with each reply."""
         write: Writer
         if isinstance(suspect, TextServer):
-            write = endpoint = TextEndpoint(suspect.connection, is_chat, served_model)
+            write = endpoint = TextEndpoint(suspect.connection, form, served_model)
             origin = Origin.of(endpoint.address, {"model": endpoint.model}, seed)
             name = f"{suspect.connection.name} {served_model}"
         else:

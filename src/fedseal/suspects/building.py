@@ -27,17 +27,20 @@ def build_model(
     classes: int | None = None,
     weights: Mapping[str, Tensor] | None = None,
     width: int | None = None,
+    as_stored: bool = False,
 ) -> nn.Module:
     """A new module in evaluation mode, from a module, a name or a Hugging Face folder.
 
     A built-in model needs the `shape` of an input and the number of `classes`. The `weights` are
-    not loaded: they only give its width.
+    not loaded: they only give its width. A folder's model is in single precision, unless it is to
+    be `as_stored`.
     """
     if isinstance(model, nn.Module):
         return copy_model(model).eval()
     with seeded(0, "suspect"):
         if model not in BUILT_IN and Path(model).is_dir():
-            return _pretrained(Path(model)).eval()
+            module = _pretrained(Path(model)).eval()
+            return module if as_stored else module.float()
         if (model in BUILT_IN or str(model).startswith("timm:")) and not (shape and classes):
             raise CannotCheck(f"The model {model} needs example inputs, to know their shape.")
         given = {"name": str(model), "shape": shape or (), "classes": classes or 0}
@@ -75,7 +78,7 @@ def _pretrained(folder: Path) -> nn.Module:
                 "Build it in a file of yours, and name that as file.py:build."
             )
     try:
-        return kind.from_pretrained(folder, **_NO_REMOTE_CODE).float()
+        return kind.from_pretrained(folder, **_NO_REMOTE_CODE)
     except Exception as error:  # its errors share no base class
         raise CannotCheck(f"transformers cannot load {folder} ({first_line(error)}).") from None
 

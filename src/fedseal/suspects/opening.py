@@ -23,7 +23,7 @@ from fedseal.suspects.hub.downloading import open_on_hub
 from fedseal.suspects.kinds import FunctionSuspect, SavedScores, SavedText, TextServer
 from fedseal.suspects.onnx_file import OnnxModel
 from fedseal.suspects.suspect import Suspect
-from fedseal.suspects.text_endpoint import is_text_url
+from fedseal.suspects.text_endpoint import is_text_server
 from fedseal.suspects.transcripts.answer_kinds import SCORES, TEXTS
 
 Source = str | os.PathLike[str] | nn.Module | Mapping[str, Any] | Callable[..., Any] | Suspect
@@ -84,7 +84,7 @@ def _open_named(name: str, timeout: float, has_base: bool) -> Suspect:
         return open_on_hub(name, timeout, has_base, is_base=False)
     if re.match("https?://", name, re.IGNORECASE):
         connection = Connection(name, timeout)
-        if is_text_url(name):
+        if is_text_server(connection):
             return TextServer(connection)
         endpoint = Endpoint(connection)
         return Suspect(endpoint.name, queryable=endpoint)

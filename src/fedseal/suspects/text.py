@@ -11,7 +11,13 @@ from fedseal.errors import CannotCheck, first_line, nearest
 from fedseal.storage import read_bytes
 
 MAX_FILE_BYTES = 64 << 20
-_FIELDS = ("prompt", "messages", "text", "temperature", "chat", "logprobs")
+_FIELDS = ("prompt", "messages", "text", "temperature", "chat", "logprobs", "system", "reasoning")
+_FURTHER_FIELDS = {
+    "system": (str, "string"),
+    "reasoning": (str, "string"),
+    "max_tokens": (int, "whole number"),
+    "prompt_tokens": (int, "whole number"),
+}
 Messages = list[dict[str, str]]
 Alternatives = dict[str, float]
 
@@ -27,6 +33,14 @@ class Completion:
     """Whether the prompt went through a chat template. None if that is unknown."""
     logprobs: tuple[tuple[str, Alternatives], ...] = ()
     """Each token that was written, with the log-probabilities given at its place."""
+    system: str | None = None
+    """The system message that was sent before the prompt."""
+    reasoning: str | None = None
+    """What a reasoning model wrote before its text."""
+    max_tokens: int | None = None
+    """How many tokens were asked for."""
+    prompt_tokens: int | None = None
+    """How many tokens the server says that it read. It may have added a prompt of its own."""
 
     def to_fields(self) -> dict[str, Any]:
         content = [
@@ -36,7 +50,13 @@ class Completion:
         return {name: value for name, value in fields.items() if value is not None}
 
 
-Writer = Callable[[str], Completion]
+Writer = Callable[[str | Completion], Completion]
+"""It is given a new prompt, or an earlier exchange that it is to repeat."""
+
+
+def chat_of(prompt: str | Messages, system: str | None) -> Messages:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return messages if system is None else [{"role": "system", "content": system}, *messages]
 
 
 def completion_of(fields: Any) -> Completion:
@@ -64,7 +84,11 @@ def completion_of(fields: Any) -> Completion:
         logprobs = _logprobs(fields.get("logprobs"))
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         raise ValueError("has log-probabilities in none of OpenAI's forms") from None
-    return Completion(prompt, text, temperature, chat, logprobs)
+    further = {name: fields.get(name) for name in _FURTHER_FIELDS}
+    for name, (kind, called) in _FURTHER_FIELDS.items():
+        if further[name] is not None and type(further[name]) is not kind:
+            raise ValueError(f"has a '{name}' that is no {called}")
+    return Completion(prompt, text, temperature, chat, logprobs, **further)
 
 
 def _is_message(message: Any) -> bool:
@@ -130,7 +154,8 @@ class TextFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
-    def __call__(self, prompt: str) -> Completion:
+    def __call__(self, query: str | Completion) -> Completion:
+        prompt = query if isinstance(query, str) else query.prompt
         try:
             reply = self._function(prompt)
         except Exception as error:  # the user's code may raise anything

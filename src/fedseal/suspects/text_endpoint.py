@@ -1,6 +1,7 @@
-"""A language model behind an OpenAI-compatible API, as vLLM and `transformers serve` offer it."""
+"""A language model behind an OpenAI-compatible API, as llama.cpp, Ollama and vLLM offer it."""
 
 import re
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 from urllib.parse import urljoin
@@ -8,31 +9,41 @@ from urllib.parse import urljoin
 from fedseal.errors import CannotCheck
 from fedseal.suspects.connection import Connection, Refused
 from fedseal.suspects.text import Completion, completion_of
+from fedseal.suspects.text_settings import TextSettings
 
-TOKENS_PER_REPLY = 16
-"""Greedy text soon repeats itself, so many short replies tell more than a few long ones."""
-_ALTERNATIVES = 5
+_TOKENS_IF_UNRECORDED = 16
+"""What was asked for where a saved reply does not say."""
 _BAD_REQUEST = (400, 422)
+_OPEN_INFERENCE = re.compile(r"/v2/(.+/)?models/[^/]+(/versions/[^/]+)?(/infer)?$")
 
 
-def is_text_url(url: str) -> bool:
-    """An Open Inference URL names its model, and an OpenAI-compatible one does not."""
-    return "/v2/" not in url.partition("?")[0]
+def is_text_server(connection: Connection) -> bool:
+    """An Open Inference URL ends in its model's name, and an OpenAI-compatible one does not."""
+    return not _OPEN_INFERENCE.search(connection.path)
+
+
+@dataclass(frozen=True)
+class PromptForm:
+    """How the unmarked model is prompted."""
+
+    is_chat: bool
+    system: str | None
+    """It is sent with each chat, because most servers add their own only where there is none."""
+    max_tokens: int
 
 
 class TextEndpoint:
     """Asks for greedy text with log-probabilities, and does without what the server refuses."""
 
-    def __init__(self, connection: Connection, chat: bool, model: str | None = None) -> None:
-        """`chat` decides between the two routes, unless the URL itself ends in one."""
-        self._connection, self._model, path = connection, model, connection.path
-        self._chat = path.endswith("/chat/completions") if path.endswith("/completions") else chat
+    def __init__(self, connection: Connection, form: PromptForm, model: str | None = None) -> None:
+        """The form decides between the two routes, unless the URL itself ends in one."""
+        self._connection, self._form, self._model, path = connection, form, model, connection.path
+        names_route = path.endswith("/completions")
+        self._chat = path.endswith("/chat/completions") if names_route else form.is_chat
         self._root = re.sub("(/chat)?/completions$", "", path) or "/v1"
         self._route = self._root + ("/chat/completions" if self._chat else "/completions")
-        chat_logprobs = {"logprobs": True, "top_logprobs": _ALTERNATIVES}
-        greedy = {"temperature": 0}
-        logprobs = chat_logprobs if self._chat else {"logprobs": _ALTERNATIVES}
-        self._options: list[dict[str, Any]] = [greedy | logprobs, greedy, {}]
+        self._settings = TextSettings(self._chat)
+        self._has_replied = False
 
     @cached_property
     def model(self) -> str:
@@ -44,35 +55,53 @@ class TextEndpoint:
         """Where prompts go, however the URL was spelt, and without credentials."""
         return urljoin(self._connection.name, self._route)
 
-    def __call__(self, prompt: str) -> Completion:
-        message = {"role": "user", "content": prompt}
-        body: dict[str, Any] = {"messages": [message]} if self._chat else {"prompt": prompt}
-        body |= {"model": self.model, "max_tokens": TOKENS_PER_REPLY}
-        reply = self._reply(body)
-        try:
-            choice = reply["choices"][0]
-            return completion_of(
-                {
-                    "prompt": prompt,
-                    "text": choice["message"]["content"] if self._chat else choice["text"],
-                    "temperature": self._options[0].get("temperature"),
-                    "chat": self._chat,
-                    "logprobs": choice.get("logprobs"),
-                }
+    def __call__(self, query: str | Completion) -> Completion:
+        if isinstance(query, str):
+            query = Completion(
+                query, "", system=self._form.system, max_tokens=self._form.max_tokens
             )
+        max_tokens = query.max_tokens or _TOKENS_IF_UNRECORDED
+        reply = self._reply(str(query.prompt), query.system, max_tokens)
+        asked = {
+            "prompt": query.prompt,
+            "system": query.system if self._settings.sends_system else None,
+            "temperature": self._settings.temperature,
+            "chat": self._chat,
+            "max_tokens": max_tokens,
+        }
+        try:
+            return completion_of(asked | self._fields_of(reply))
         except ValueError as error:
             raise CannotCheck(f"The reply of {self._connection.name} {error}.") from None
         except (LookupError, TypeError, AttributeError):
             raise CannotCheck(f"The reply of {self._connection.name} is no completion.") from None
 
-    def _reply(self, body: dict[str, Any]) -> Any:
+    def _fields_of(self, reply: Any) -> dict[str, Any]:
+        choice = reply["choices"][0]
+        message = choice["message"] if self._chat else {"content": choice["text"]}
+        reasoning = message.get("reasoning") or message.get("reasoning_content") or None
+        return {
+            "text": (message.get("content") or "") if reasoning else message["content"],
+            "reasoning": reasoning,
+            "logprobs": choice.get("logprobs"),
+            # Servers that do not count give 0.
+            "prompt_tokens": (reply.get("usage") or {}).get("prompt_tokens") or None,
+        }
+
+    def _reply(self, prompt: str, system: str | None, max_tokens: int) -> Any:
         while True:
+            body = {"model": self.model} | self._settings.request(prompt, system, max_tokens)
             try:
-                return self._connection.request("POST", self._route, body | self._options[0])
+                reply = self._connection.request("POST", self._route, body)
             except Refused as refusal:
-                if refusal.status not in _BAD_REQUEST or len(self._options) == 1:
+                # Once the settings have been accepted, a refusal has another cause.
+                if refusal.status not in _BAD_REQUEST or self._has_replied:
                     raise
-                del self._options[0]
+                if not self._settings.concede(refusal.said):
+                    raise
+            else:
+                self._has_replied = True
+                return reply
 
     def _only_model(self) -> str:
         try:

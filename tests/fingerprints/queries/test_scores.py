@@ -169,10 +169,36 @@ def test_it_stops_early_and_pays_for_the_looks_that_it_did_not_take(issued):
     assert found.p_values[0] == pytest.approx(found.tries * chance_of(found.leaks[0].z), abs=0)
 
 
-def test_a_faint_score_asks_for_more_queries(issued, monkeypatch):
-    for z, advice in ((4.5, "are likely to help: about 550"), (2.0, "are unlikely to help")):
-        monkeypatch.setattr(evidence, "z_scores", lambda *_, z=z: dict.fromkeys(NAMES, z))
-        assert advice in str(issued.trace(function(issued.model)))
+def with_scores(issued, monkeypatch, series, **more):
+    """Traces as if one recipient had these scores in turn. The usual count is 250."""
+    scores, suspect = iter(series), Counted(issued.model)
+    monkeypatch.setitem(score_inquiry._DEFAULT_QUERIES, "scores", 250)
+    monkeypatch.setattr(evidence, "z_scores", lambda *_: {NAMES[0]: next(scores), NAMES[1]: 1.0})
+    return issued.trace(suspect, **more), len(suspect.asked)
+
+
+@pytest.mark.parametrize(
+    ("series", "advice"),
+    [
+        ([3.0, 4.5], "are likely to help: about 550"),
+        ([3.8, 4.5], "are likely to help: about 1300"),
+        ([4.4, 4.5], "stopped growing: it was 4.4 after 125 queries, and is 4.5 after 250"),
+        ([1.0, 2.0], "no score stands out"),
+    ],
+)
+def test_the_advice_follows_how_a_score_has_grown(issued, monkeypatch, series, advice):
+    assert advice in str(with_scores(issued, monkeypatch, series)[0])
+
+
+@pytest.mark.parametrize(
+    ("series", "cap", "asked"),
+    [([2.5, 3.5, 13], None, 500), ([2.5, 3.5], 250, 250), ([4, 4], None, 250), ([1, 2], None, 250)],
+    ids=["rising", "capped", "level", "chance"],
+)
+def test_without_a_cap_asking_goes_on_while_a_score_rises(issued, monkeypatch, series, cap, asked):
+    found, sent = with_scores(issued, monkeypatch, series, queries=cap)
+    assert sent == asked and bool(found) == (asked == 500)
+    assert found.tries == 2 * (2 if cap else 6) * len(NAMES)  # up to 16 times the usual count
 
 
 @pytest.mark.parametrize("change", [FORMS["logits"], lambda scores: scores.argmax(1)])

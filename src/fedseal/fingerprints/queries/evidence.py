@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.fingerprints.copies import marked_tensors
@@ -15,20 +16,21 @@ from fedseal.fingerprints.history import RecordedModel
 from fedseal.fingerprints.images import IMAGE_FACTOR
 from fedseal.fingerprints.marking import Marking
 from fedseal.fingerprints.queries.architecture import Architecture
-from fedseal.fingerprints.queries.inquiry import Inquiry, OnDirection
+from fedseal.fingerprints.queries.inquiry import Direction, Inquiry, OnDirection
 from fedseal.fingerprints.queries.surrogate import Surrogate
-from fedseal.models.weights import Weights
 
 log = logging.getLogger("fedseal")
 SCREENING_BUDGET = 4e8
 """The values of noise expanded at one test point before only the promising are followed up."""
 _PIECE = 4096
+_SHARE_SCREENED = 0.5
 _PROMISING = 2.0
 _PROMISING_ROUND = 4.0
 _MOST_ROUNDS = 4
 _NEXT_ROUNDS = 3
 """A late upload, or a client that blends in its last model, puts an image into one of these."""
 
+Spans = Mapping[str, list[tuple[int, int]]]
 Loader = Callable[[RecordedModel], Surrogate]
 
 
@@ -48,8 +50,10 @@ def scores_at_each_test_point(
     def variants(model: RecordedModel) -> list[Surrogate]:
         return architecture.variants(Surrogate(architecture.module, model.weights, model.marking))
 
-    choices = variants(issued[-1])
-    variant = choices.index(min(choices, key=inquiry.misfit)) if len(choices) > 1 else 0
+    variant = 0
+    if architecture.has_variants:
+        misfits = [inquiry.misfit(choice) for choice in variants(issued[-1])]
+        variant = misfits.index(min(misfits))
 
     def load(model: RecordedModel) -> Surrogate:
         return variants(model)[variant]
@@ -81,7 +85,7 @@ def scores_at_each_test_point(
         yield count, scores
 
 
-def _promising_rounds(direction: Weights, models: list[RecordedModel]) -> list[RecordedModel]:
+def _promising_rounds(direction: Direction, models: list[RecordedModel]) -> list[RecordedModel]:
     budget = SCREENING_BUDGET / max(len(models), 1)
     hints = {m: max(z_scores(direction, m.marking, m.secrets, budget).values()) for m in models}
     return sorted((m for m in models if hints[m] > _PROMISING_ROUND), key=lambda m: -hints[m])
@@ -89,7 +93,7 @@ def _promising_rounds(direction: Weights, models: list[RecordedModel]) -> list[R
 
 def _scores(
     inquiry: Inquiry,
-    direction: Weights,
+    direction: Direction,
     model: RecordedModel,
     surrogate: Surrogate,
     later: Sequence[RecordedModel],
@@ -115,42 +119,54 @@ def _scores(
     return list(scores.values())
 
 
-def _product(first: Weights, second: Weights) -> float:
+def _product(first: Direction, second: Direction) -> float:
     return sum(float(first[name] @ second[name]) for name in first.keys() & second.keys())
 
 
-def _length(direction: Weights) -> float:
+def _length(direction: Direction) -> float:
     return max(math.sqrt(_product(direction, direction)), 1e-30)
 
 
 def z_scores(
-    direction: Weights, marking: Marking, secrets: Mapping[str, bytes], budget: float | None = None
+    direction: Direction,
+    marking: Marking,
+    secrets: Mapping[str, bytes],
+    budget: float | None = None,
 ) -> dict[str, float]:
-    """Past the budget, all are tested where the direction is largest, and the promising on all."""
-    direction = {name: values for name, values in direction.items() if name in marking.scales}
-    whole = [(name, 0, len(values)) for name, values in direction.items()]
+    """Past the budget, all are tested where the direction is largest, and the promising on all.
 
-    def along(spans: list[tuple[str, int, int]], own: Mapping[str, bytes]) -> dict[str, float]:
+    Unless a budget is given, that first test covers enough of the direction to miss no leaker.
+    """
+    squares = {n: _squares_by_piece(direction[n]) for n in direction if n in marking.scales}
+    whole = {name: [(0, len(own) * _PIECE)] for name, own in squares.items()}
+
+    def along(spans: Spans, own: Mapping[str, bytes]) -> dict[str, float]:
         correlation = Correlation(marking, own)
-        for name, start, end in spans:
-            correlation.add(name, start, direction[name][None, start:end])
+        for name in spans if own else ():
+            values = direction[name]
+            for start, end in spans[name]:
+                correlation.add(name, start, values[None, start:end])
         return correlation.z_scores()
 
-    affordable = (budget or SCREENING_BUDGET) / len(secrets)
-    if sum(end for *_, end in whole) <= affordable:
+    affordable = math.ceil((budget or SCREENING_BUDGET) / len(secrets) / _PIECE)
+    if sum(map(len, squares.values())) <= affordable:
         return along(whole, secrets)
-    found = along(_largest_pieces(direction, math.ceil(affordable / _PIECE)), secrets)
+    found = along(_largest_pieces(squares, affordable, 0 if budget else _SHARE_SCREENED), secrets)
     return found | along(whole, {n: secrets[n] for n, z in found.items() if abs(z) > _PROMISING})
 
 
-def _largest_pieces(direction: Weights, count: int) -> list[tuple[str, int, int]]:
-    sizes = {
-        name: F.pad(values, (0, -len(values) % _PIECE)).view(-1, _PIECE).norm(dim=1)
-        for name, values in direction.items()
-    }
-    least = torch.cat(list(sizes.values())).topk(count).values[-1].clamp_min(1e-30)
-    spans = []
-    for name, size in sizes.items():
-        edges = F.pad((size >= least).int(), (1, 1)).diff().nonzero().view(-1, 2) * _PIECE
-        spans += [(name, start, end) for start, end in edges.tolist()]
+def _squares_by_piece(values: Tensor) -> Tensor:
+    return F.pad(values, (0, -len(values) % _PIECE)).view(-1, _PIECE).norm(dim=1).square()
+
+
+def _largest_pieces(squares: Mapping[str, Tensor], count: int, share: float) -> Spans:
+    """At least `count` pieces, which hold at least this share of the squared length."""
+    ranked = torch.cat(list(squares.values())).sort(descending=True).values
+    count = max(count, int((ranked.cumsum(0) < share * ranked.sum()).sum()))
+    least = ranked[count - 1].clamp_min(1e-37)
+    spans = {}
+    for name, own in squares.items():
+        edges = F.pad((own >= least).int(), (1, 1)).diff().nonzero().view(-1, 2) * _PIECE
+        if len(edges):
+            spans[name] = [(start, end) for start, end in edges.tolist()]
     return spans

@@ -14,6 +14,7 @@ from fedseal.fingerprints.queries.inquiry import Inquiry, OnDirection
 from fedseal.fingerprints.queries.score_inquiry import ScoreInquiry
 from fedseal.fingerprints.queries.surrogate import Surrogate
 from fedseal.fingerprints.queries.text_inquiry import PromptInquiry, TextInquiry
+from fedseal.fingerprints.queries.tokens import prompt_form
 from fedseal.fingerprints.residuals import Unmarked
 from fedseal.models.calls import Inputs
 from fedseal.suspects.answers import Queryable
@@ -62,7 +63,11 @@ def open_inquiry(
     prompts, examples = prompts_or_batch(options.examples)
     if isinstance(suspect, SavedScores):
         examples = suspect.transcript.exchanges[0].inputs
-    architecture = Architecture(options.model, options.base, candidate.weights, _shape_of(examples))
+    takes_prompts = isinstance(suspect, FunctionSuspect) and examples is None
+    for_text = takes_prompts or isinstance(suspect, SavedText | TextServer)
+    architecture = Architecture(
+        options.model, options.base, candidate.weights, _shape_of(examples), for_text
+    )
     surrogate = Surrogate(architecture.module, candidate.weights, candidate.marking)
     if isinstance(suspect, SavedText):
         return TextInquiry(suspect.transcript, cap, architecture, surrogate), architecture
@@ -71,10 +76,9 @@ def open_inquiry(
             "The URL names no model, so it is taken for a language model's API, and --model is not "
             "a language model. Write an Open Inference URL as .../v2/models/NAME."
         )
-    takes_prompts = architecture.writes_text and examples is None
-    if isinstance(suspect, TextServer) or (isinstance(suspect, FunctionSuspect) and takes_prompts):
-        is_chat = bool(architecture.tokenizer().chat_template)
-        replies = asking.for_text(suspect, is_chat, options.served_model, candidate.marking.id)
+    if for_text and architecture.writes_text and isinstance(suspect, TextServer | FunctionSuspect):
+        form = prompt_form(architecture.tokenizer(), architecture.longest_text)
+        replies = asking.for_text(suspect, form, options.served_model, candidate.marking.id)
         return PromptInquiry(replies, prompts, cap, architecture, surrogate), architecture
     if examples is None:
         if not architecture.reads_text:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from fedseal.errors import CannotCheck
 from fedseal.fingerprints.queries.inputs import random_inputs, tied_inputs
-from fedseal.fingerprints.queries.inquiry import Inquiry, doubling
+from fedseal.fingerprints.queries.inquiry import Inquiry
 from fedseal.fingerprints.queries.kalman import KalmanRefit
 from fedseal.fingerprints.queries.refit import Block, LeastSquaresRefit, Refit
 from fedseal.fingerprints.queries.surrogate import Surrogate
@@ -60,7 +60,7 @@ class ScoreInquiry(Inquiry):
         self._form = form_of(self._first, _outputs(surrogate, self._probe))
         self.method = "labels" if self._form.link == "label" else "scores"
         default = _DEFAULT_IF_LARGE if self._is_large else _DEFAULT_QUERIES[self.method]
-        self.test_points = doubling(_FIRST_TEST_POINT, transcript.limit(cap) or default)
+        self.plan_tests(_FIRST_TEST_POINT, transcript.limit(cap), default)
         self.answers_supplied_by_user = not transcript.is_live
         self.saved_at = transcript.path if transcript.is_live else None
         self._needs_ties = self.method == "labels"

@@ -40,10 +40,8 @@ class Surrogate:
                 f"The model given has no tensor of the name and shape of {min(absent)}. Give the "
                 "architecture that was fingerprinted as --model."
             )
-        self._amplitudes = {
-            name: marking.amplitudes(offset, self.weights[name])
-            for name, offset in self.marked.items()
-        }
+        self._unmarked = self.weights
+        self._amplitudes: Weights = {}
         self.free = [n for n in names if n not in self.marked and isinstance(own[n], nn.Parameter)]
         """Biases and the like. They have no offset, but a thief's training moves them."""
         self.head: tuple[str, ...] = ()
@@ -52,7 +50,13 @@ class Surrogate:
     @property
     def scales(self) -> Weights:
         """What multiplies the noise in each tensor that has an offset."""
+        for name in self.marked.keys() - self._amplitudes.keys():
+            self._amplitudes[name] = self.amplitudes(name)
         return {name: self._amplitudes[name] for name in self.marked}
+
+    def amplitudes(self, name: str) -> Tensor:
+        """One of `scales`, which is not kept."""
+        return self.marking.amplitudes(self.marked[name], self._unmarked[name])
 
     @property
     def size(self) -> int:

@@ -7,16 +7,15 @@ from dataclasses import replace
 
 from fedseal.errors import CannotCheck
 from fedseal.fingerprints.queries.architecture import Architecture
-from fedseal.fingerprints.queries.inquiry import Inquiry, doubling
-from fedseal.fingerprints.queries.likelihood import LikelihoodGradient, surprisal
+from fedseal.fingerprints.queries.inquiry import Direction, Inquiry, doubling
 from fedseal.fingerprints.queries.surrogate import Surrogate
+from fedseal.fingerprints.queries.text_refit import TextRefit, surprisal
 from fedseal.fingerprints.queries.tokens import (
-    LONGEST_PASSAGE,
     Passage,
     passages_of,
     random_prompts,
+    tokens_added,
 )
-from fedseal.models.weights import Weights
 from fedseal.suspects.text import Completion
 from fedseal.suspects.transcripts.transcript import Transcript
 
@@ -44,15 +43,15 @@ class TextInquiry(Inquiry):
         config = getattr(architecture.module, "config", None)
         if not architecture.writes_text or getattr(config, "is_encoder_decoder", False):
             raise CannotCheck("Text is traced to a causal language model, and --model is not one.")
-        self._longest = min(
-            getattr(config, "max_position_embeddings", None) or 1e9, LONGEST_PASSAGE
-        )
-        self._gradients: dict[Surrogate, LikelihoodGradient] = {}
+        architecture.release(surrogate.marked)
+        self._longest = architecture.longest_text
+        self._refits: dict[Surrogate, TextRefit] = {}
         self._seen: set[str] = set()
         self._chat = self._is_chat(completions, architecture.variants(surrogate)[0])
         self._passages = self._new_passages(completions)
         self._used = 0
         if not self._passages:
+            transcript.finish()  # so that the next trace does not go on from empty replies
             raise CannotCheck("The suspect wrote no text.")
         self.test_points = doubling(
             _FIRST_TOKENS, sum(passage.written for passage in self._passages)
@@ -65,28 +64,37 @@ class TextInquiry(Inquiry):
         totals = itertools.accumulate(passage.written for passage in self._passages)
         self._used = 1 + sum(total < count for total in totals)
 
-    def direction(self, surrogate: Surrogate) -> Weights:
-        if surrogate not in self._gradients:
-            self._gradients[surrogate] = LikelihoodGradient(surrogate, self._tokenizer)
-        gradient = self._gradients[surrogate]
-        gradient.add(self._passages[gradient.passages : self._used])
-        return gradient.direction()
+    def direction(self, surrogate: Surrogate) -> Direction:
+        return self._refitted(surrogate).direction()
 
-    def direction_towards(self, other: Surrogate, surrogate: Surrogate) -> Weights:
-        gradient = LikelihoodGradient(surrogate, self._tokenizer, writer=other)
-        gradient.add(self._passages[: self._used])
-        return gradient.direction()
+    def direction_towards(self, other: Surrogate, surrogate: Surrogate) -> Direction:
+        return self._refitted(surrogate).direction_towards(other)
 
     def finish(self) -> list[str]:
-        return self._transcript.finish()
+        notes = self._transcript.finish()
+        added = tokens_added(self._transcript.exchanges[0], self._tokenizer)
+        if abs(added) > 1:  # servers differ in whether they add a first token
+            notes.append(
+                f"The server read {abs(added)} tokens {'more' if added > 0 else 'fewer'} than it "
+                "was sent, so it has a prompt or a chat template of its own. That makes a trace "
+                "need more text. If the server has the route /v1/completions, try that."
+            )
+        return notes
+
+    def _refitted(self, surrogate: Surrogate) -> TextRefit:
+        if surrogate not in self._refits:
+            self._refits[surrogate] = TextRefit(surrogate, self._tokenizer)
+        refit = self._refits[surrogate]
+        refit.add(self._passages[refit.passages : self._used])
+        return refit
 
     def _cut(self, completions: Iterable[Completion], chat: bool) -> list[Passage]:
-        cut = (passages_of(c, self._tokenizer, chat, int(self._longest)) for c in completions)
+        cut = (passages_of(c, self._tokenizer, chat, self._longest) for c in completions)
         return list(itertools.chain(*cut))
 
     def _new_passages(self, completions: list[Completion]) -> list[Passage]:
         """A repeated reply adds nothing, and would outweigh the others."""
-        new = {repr((c.prompt, c.text)): c for c in completions}
+        new = {repr((c.system, c.prompt, c.reasoning, c.text)): c for c in completions}
         new = {key: completion for key, completion in new.items() if key not in self._seen}
         self._seen |= new.keys()
         return self._cut(new.values(), self._chat)
@@ -117,11 +125,12 @@ class PromptInquiry(TextInquiry):
     ) -> None:
         """Without `given` prompts, random ones are sent."""
         asked = [str(completion.prompt) for completion in transcript.exchanges]
-        last = transcript.limit(cap) or DEFAULT_PROMPTS
+        last = transcript.limit(cap)
         self._prompts: Iterator[str]
         if given:
             unasked = list((Counter(given) - Counter(asked)).elements())
-            self._prompts, last = iter(unasked), min(last, len(asked) + len(unasked))
+            self._prompts = iter(unasked)
+            last = min(last or DEFAULT_PROMPTS, len(asked) + len(unasked))
         else:
             seed = (
                 transcript.saved_origin and transcript.saved_origin.seed
@@ -129,10 +138,11 @@ class PromptInquiry(TextInquiry):
             self._prompts = random_prompts(architecture.tokenizer(), seed)
             # Going on from supplied prompts must not make them pass for random ones.
             self.answers_supplied_by_user = asked != self._next_prompts(len(asked))
-        test_points = doubling(_FIRST_PROMPTS, last)
-        transcript.extend(test_points[0], self._next_prompts)
-        super().__init__(transcript, test_points[0], architecture, surrogate)
-        self.test_points, self.saved_at = test_points, transcript.path
+        first = doubling(_FIRST_PROMPTS, last or DEFAULT_PROMPTS)[0]
+        transcript.extend(first, self._next_prompts)
+        super().__init__(transcript, first, architecture, surrogate)
+        self.plan_tests(_FIRST_PROMPTS, last, DEFAULT_PROMPTS)
+        self.saved_at = transcript.path
 
     def gather(self, count: int, guide: Surrogate) -> None:
         self._transcript.extend(count, self._next_prompts)
@@ -140,8 +150,8 @@ class PromptInquiry(TextInquiry):
         self._used = len(self._passages)
 
     def finish(self) -> list[str]:
-        notes = self._transcript.finish()
-        replies = {completion.text for completion in self._transcript.exchanges}
+        notes = super().finish()
+        replies = {(c.reasoning, c.text) for c in self._transcript.exchanges}
         if len(replies) == 1 and len(self._transcript) > 1:
             raise CannotCheck("The suspect gave the same reply to every prompt.")
         return notes

@@ -11,9 +11,18 @@ import torch
 from torch import Tensor
 
 from fedseal.errors import CannotCheck, first_line
-from fedseal.suspects.text import Alternatives, Completion
+from fedseal.suspects.text import Alternatives, Completion, Messages, chat_of
+from fedseal.suspects.text_endpoint import PromptForm
 
-LONGEST_PASSAGE = 512
+_SYSTEM = "You are a helpful assistant."
+_TOKENS_PER_REPLY = 32
+"""Greedy text soon repeats itself, so many short replies tell more than a few long ones."""
+_OPENINGS_OF_REASONING = {
+    "<think>": "<think>\n",
+    "[THINK]": "[THINK]",
+    "<|channel|>": "<|channel|>analysis<|message|>",
+}
+"""Servers cut these off. Each is listed under a token by which its models are known."""
 _COMMON_TOKENS = 20_000
 
 
@@ -36,7 +45,9 @@ def passages_of(
     if isinstance(prompt, str) and len(prompt) > 8 and not completion.logprobs:
         text = text.removeprefix(prompt)  # some servers repeat it
     chat = chat if completion.chat is None else completion.chat
-    opening = _in_template(prompt, tokenizer) if chat else prompt
+    opening = _in_template(chat_of(prompt, completion.system), tokenizer) if chat else str(prompt)
+    if completion.reasoning:
+        opening, text = _with_reasoning(opening, completion, tokenizer)
 
     def encode(words: Any, special: bool) -> list[int]:
         return tokenizer(words, add_special_tokens=special, verbose=False)["input_ids"]
@@ -59,8 +70,42 @@ def passages_of(
         start = end
 
 
-def _in_template(prompt: Any, tokenizer: Any) -> str:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+def _with_reasoning(opening: str, completion: Completion, tokenizer: Any) -> tuple[str, str]:
+    """The prompt and the text as the model saw and wrote them, before the server took them apart.
+
+    Without the list of tokens, what lay between the reasoning and the answer is unknown, and so
+    only the reasoning is read.
+    """
+    reasoning = (completion.reasoning or "").strip()
+    listed = "".join(token for token, _ in completion.logprobs)
+    known = tokenizer.get_added_vocab()
+    start = next((own for token, own in _OPENINGS_OF_REASONING.items() if token in known), "")
+    is_opened = opening.rstrip().endswith(start.strip()) or listed.startswith(start.strip())
+    return opening if is_opened else opening + start, listed if reasoning in listed else reasoning
+
+
+def tokens_added(completion: Completion, tokenizer: Any) -> int:
+    """How many more tokens the server says that it read than a chat has under our template."""
+    if not (completion.chat and completion.prompt_tokens):
+        return 0
+    opening = _in_template(chat_of(completion.prompt, completion.system), tokenizer)
+    own = tokenizer(opening, add_special_tokens=False, verbose=False)["input_ids"]
+    return completion.prompt_tokens - len(own)
+
+
+def prompt_form(tokenizer: Any, longest: int) -> PromptForm:
+    """A model with a very short context gets shorter replies, and no system prompt."""
+    try:
+        takes_system = _SYSTEM in _in_template(chat_of("Hello.", _SYSTEM), tokenizer)
+    except CannotCheck:
+        takes_system = False
+    max_tokens = min(_TOKENS_PER_REPLY, longest // 4)
+    has_room = max_tokens == _TOKENS_PER_REPLY
+    system = _SYSTEM if takes_system and has_room else None
+    return PromptForm(bool(tokenizer.chat_template), system, max_tokens)
+
+
+def _in_template(messages: Messages, tokenizer: Any) -> str:
     try:
         return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     except Exception as error:  # a template may raise anything
@@ -70,6 +115,7 @@ def _in_template(prompt: Any, tokenizer: Any) -> str:
         ) from None
 
 
+@lru_cache(1 << 16)
 def spellings(tokenizer: Any, token_id: int) -> tuple[str, ...]:
     """The ways in which servers write a token."""
     piece = tokenizer.convert_ids_to_tokens(token_id) or ""

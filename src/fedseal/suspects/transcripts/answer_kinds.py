@@ -197,8 +197,9 @@ class Texts(AnswerKind[Completion]):
     def end_of(self, path: Path, batches: int) -> int:
         return path.stat().st_size if path.exists() else 0
 
-    def query_of(self, exchange: Completion) -> Any:
-        return exchange.prompt
+    def query_of(self, exchange: Completion) -> Completion:
+        """All of it, since it is to be asked again with the settings that it records."""
+        return exchange
 
     def are_precise(self, exchanges: Sequence[Completion]) -> bool:
         """Log-probabilities are, unless they are all near 0 or the server makes them up."""
@@ -207,14 +208,18 @@ class Texts(AnswerKind[Completion]):
 
     def agree(self, saved: Sequence[Completion], again: Sequence[Completion]) -> bool:
         for before, now in zip(saved, again):
-            if replace(before, logprobs=()) != replace(now, logprobs=()):
+            if _wording(before) != _wording(now):
                 return False
             old, new = _logprobs(before), _logprobs(now)
-            if old.keys() != new.keys():
+            if not old.keys() <= new.keys() or (new and not old):
                 return False
             if not all(math.isclose(old[key], new[key], abs_tol=_TOLERANCE) for key in old):
                 return False
         return True
+
+
+def _wording(completion: Completion) -> Completion:
+    return replace(completion, logprobs=(), max_tokens=None, prompt_tokens=None)
 
 
 def _logprobs(completion: Completion) -> dict[tuple[int, int], float]:
@@ -222,7 +227,7 @@ def _logprobs(completion: Completion) -> dict[tuple[int, int], float]:
     return {
         (place, rank): value
         for place, (_, alternatives) in enumerate(completion.logprobs)
-        for rank, value in enumerate(sorted(alternatives.values()))
+        for rank, value in enumerate(sorted(alternatives.values(), reverse=True))
     }
 
 
