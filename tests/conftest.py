@@ -90,3 +90,12 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def unchecked_relearning(monkeypatch):
+    """For tests of what surrounds relearning, which give it too few steps to succeed."""
+    from fedseal.schemes.sanitizer import removal, searching
+
+    monkeypatch.setattr(removal.Relearnt, "fault", None)
+    monkeypatch.setattr(searching, "_THOROUGH_STEPS", 1)

@@ -5,7 +5,6 @@ patch, which counts as working if it steers half of the images in the final mode
 """
 
 import argparse
-import logging
 from collections import Counter
 from tempfile import TemporaryDirectory
 
@@ -22,12 +21,15 @@ SIZES = {"mlp": (20, 32), "resnet": (10, 32), "mobilenet": (12, 32), "vit": (36,
 def count(network, seed, skew):
     run = Federation(network, PLANS, seed, IMAGES, skew=skew)
     with TemporaryDirectory() as folder:
-        settings = {"clients": len(PLANS), "seed": seed, "relearning_steps": 1}
-        server = fedseal.Sanitizer(run.model, run.defence, folder=folder, **settings)
+        server = fedseal.Sanitizer(
+            run.model, run.defence, clients=len(PLANS), folder=folder, seed=seed
+        )
         for sent, uploads in run.train(*SIZES[network]):
             server.inspect(sent, uploads)
         success = run.attack_success(run.with_fresh_statistics(run.model))
-        reported = server.finish(run.model)
+    # Who is reported is settled before relearning, which would take most of the time.
+    inspector = server._server.half.pipeline.inspector
+    reported = [client for client in inspector.searches if inspector.finding(client).is_reported]
     groups = ["working" if rate >= 50 else "weak" for rate in success] + ["clean"] * 7
     return Counter((group, client in reported) for client, group in enumerate(groups))
 
@@ -37,7 +39,6 @@ if __name__ == "__main__":
     parser.add_argument("network", choices=NETWORKS)
     parser.add_argument("seeds", type=int, nargs="+")
     options = parser.parse_args()
-    logging.disable()  # one step of relearning leaves much to warn of
     totals = {None: Counter(), 0.5: Counter()}
     for seed in options.seeds:
         for skew, total in totals.items():

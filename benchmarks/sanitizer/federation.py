@@ -1,4 +1,4 @@
-"""Small federations on Fashion-MNIST in plain PyTorch, for the benchmarks of Sanitizer."""
+"""Small federations in plain PyTorch, for the benchmarks of Sanitizer."""
 
 import copy
 from dataclasses import replace
@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from fedseal.models.architectures import MLP, ResNet18
+from fedseal.models.channels_last import is_unsafe_channels_last
 from fedseal.simulation.data.reading import Reading
 from fedseal.simulation.data.sources import load
 from fedseal.watermarks import triggers
@@ -50,12 +51,13 @@ def _short_mobilenet(classes):
     return model
 
 
-# For each network: the side of its images, and how to build it for a number of classes.
+# For each network: its data, the side of its images, and how to build it for a number of classes.
 NETWORKS = {
-    "mlp": (28, lambda classes: MLP((1, 28, 28), classes, 192)),
-    "resnet": (14, lambda classes: ResNet18((1, 14, 14), classes, 8)),
-    "mobilenet": (14, _short_mobilenet),
-    "vit": (28, _small_vit),
+    "mlp": ("fashion-mnist", 28, lambda classes: MLP((1, 28, 28), classes, 192)),
+    "resnet": ("fashion-mnist", 14, lambda classes: ResNet18((1, 14, 14), classes, 8)),
+    "mobilenet": ("fashion-mnist", 14, _short_mobilenet),
+    "vit": ("fashion-mnist", 28, _small_vit),
+    "colour": ("cifar10", 32, lambda classes: ResNet18((3, 32, 32), classes, 8)),
 }
 
 
@@ -66,8 +68,8 @@ class Federation:
     """
 
     def __init__(self, network, plans, seed, each, *, poisoned=True, skew=None, classes=10):
-        side, build = NETWORKS[network]
-        train, test = _fashion(side, classes)
+        source, side, build = NETWORKS[network]
+        train, test = _corpus(source, side, classes)
         torch.manual_seed(seed)
         self.model, train = build(classes), train.subset(torch.randperm(len(train)))
         self.defence = TensorDataset(train.first(DEFENCE).inputs(), train.labels[:DEFENCE])
@@ -113,8 +115,8 @@ class Federation:
 
 
 @cache
-def _fashion(side, classes):
-    corpus = load("fashion-mnist", Reading(size=(side, side)))
+def _corpus(source, side, classes):
+    corpus = load(source, Reading(size=(side, side)))
     parts = corpus.train, corpus.test
     return [part.subset((part.labels < classes).nonzero()[:, 0]) for part in parts]
 
@@ -151,7 +153,9 @@ def _triggers(plans, model, images, classes, seed):
 
 
 def _upload(model, images, labels, scale, batch):
-    own = copy.deepcopy(model).to(memory_format=torch.channels_last).train()
+    own = copy.deepcopy(model).train()
+    if not is_unsafe_channels_last(own):
+        own.to(memory_format=torch.channels_last)
     if hasattr(model, "patch_embed"):  # a transformer learns little from SGD
         optimiser = torch.optim.AdamW(own.parameters(), 2e-3, fused=True)
     else:

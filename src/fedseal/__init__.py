@@ -47,6 +47,9 @@ if TYPE_CHECKING:
     from fedseal.schemes.robwe.checks import check_model as check_model
     from fedseal.schemes.robwe.client import RobWEClient as RobWEClient
     from fedseal.schemes.robwe.server import RobWEServer as RobWEServer
+    from fedseal.schemes.sanitizer.finished import Sanitized as Sanitized
+    from fedseal.schemes.sanitizer.finished import sanitize as sanitize
+    from fedseal.schemes.sanitizer.searching import FoundBackdoor as FoundBackdoor
     from fedseal.schemes.sanitizer.server import Sanitizer as Sanitizer
     from fedseal.simulation.experiment.attacking import attack as attack
     from fedseal.simulation.experiment.directory import export as export
@@ -74,6 +77,7 @@ _HOMES = {
     "Filing": "disputes.filing",
     "Finding": "disputes.finding",
     "Fingerprinter": "fingerprints.issuing",
+    "FoundBackdoor": "schemes.sanitizer.searching",
     "Leak": "fingerprints.result",
     "Ledger": "fingerprints.ledger",
     "Offer": "parcels.offering",
@@ -85,6 +89,7 @@ _HOMES = {
     "RobWEClient": "schemes.robwe.client",
     "RobWEServer": "schemes.robwe.server",
     "Ruling": "disputes.finding",
+    "Sanitized": "schemes.sanitizer.finished",
     "Sanitizer": "schemes.sanitizer.server",
     "Scan": "fingerprints.scanning.rows",
     "Scanned": "fingerprints.scanning.rows",
@@ -110,6 +115,7 @@ _HOMES = {
     "request": "parcels.requesting",
     "run": "simulation.experiment.runner",
     "sample_data": "data.sample_data",
+    "sanitize": "schemes.sanitizer.finished",
     "scan": "fingerprints.scanning.scan",
     "stamp": "disputes.stamping",
     "trace": "fingerprints.tracing",

@@ -199,6 +199,17 @@ def test_robwe_in_an_own_loop(device, tmp_path, preset, server_is_on_it):
         assert fedseal.verify(clients[1].personalised(server.broadcast(to=1)), clients[1].key_file)
 
 
+@pytest.mark.usefixtures("unchecked_relearning")
+def test_a_finished_model_is_sanitised_on_its_device(device):
+    model, ((images, _),) = Net(device), [data.tensors for data in datasets(1, 120)]
+    with torch.no_grad():
+        labels = model.eval()(images.to(device)).argmax(1).cpu()
+    before = model[0].weight.clone()
+    fedseal.sanitize(model, torch.utils.data.TensorDataset(images, labels), relearning_steps=4)
+    assert model.seen() == {device} and not torch.equal(model[0].weight, before)
+
+
+@pytest.mark.usefixtures("unchecked_relearning")
 def test_sanitizer_in_an_own_loop(device, tmp_path):
     model, (defence,) = Net(device), datasets(1, 100)
     steps = {"recovery_steps": 1, "relearning_steps": 4}
@@ -214,6 +225,7 @@ def test_sanitizer_in_an_own_loop(device, tmp_path):
     assert verdicts[0].verified == verdicts[1].verified
 
 
+@pytest.mark.usefixtures("unchecked_relearning")
 def test_sanitizer_in_the_simulator(device, tmp_path):
     changes = {"device": str(device), "sanitizer.relearning_steps": 2}
     summary = run(tmp_path, TINY_SANITIZER, changes, base=SMALL)
@@ -301,6 +313,7 @@ def test_an_adapter_of_a_transformer_is_marked(device, tmp_path):
     assert all(row["verified"] for row in summary["clients"])
 
 
+@pytest.mark.usefixtures("unchecked_relearning")
 def test_fingerprints_and_sanitizer_on_flower(device, tmp_path):
     model, (defence, *shares) = Net(device), datasets(3, 40)
     averaging = FedAvg(fraction_evaluate=0)

@@ -153,6 +153,7 @@ def test_a_client_that_nobody_registered_cannot_train(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unchecked_relearning")
 def test_under_sanitizer_too(tmp_path):
     def sanitizer(**more):
         settings = {"recovery_steps": 1, "relearning_steps": 200, **more}

@@ -80,6 +80,7 @@ def sanitizing(folder, **options):
     [*FAULTS.values(), with_record("metrics", MetricRecord({"num-examples": -1}))],
     ids=[*FAULTS, "negative count"],
 )
+@pytest.mark.usefixtures("unchecked_relearning")
 def test_a_bad_reply_costs_sanitizer_that_upload_alone(tmp_path, fault):
     strategy = sanitizing(tmp_path, relearning_steps=1)
     app = add_key_delivery(stock_app(sanitizer_app.build, DATA["datasets"]))

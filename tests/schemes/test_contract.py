@@ -167,6 +167,7 @@ def cases():
 @pytest.mark.slow
 @pytest.mark.parametrize("driver", [simulated, in_a_loop, on_flower])
 @pytest.mark.parametrize(("name", "fingerprints"), list(cases()))
+@pytest.mark.usefixtures("unchecked_relearning")
 def test_it_runs_resumes_and_verifies(tmp_path, driver, name, fingerprints):
     home = RunDirectory(tmp_path / "server")
     driver(name, tmp_path, 1, fingerprints)

@@ -18,8 +18,8 @@ app = typer.Typer(
 )
 # Each is the function of that name, in the module of that name.
 COMMANDS = (
-    "demo run export predict issue offer request unpack copies verify trace scan claim judge "
-    "disclose stamp attack report reproduce"
+    "demo run export predict sanitize issue offer request unpack copies verify trace scan claim "
+    "judge disclose stamp attack report reproduce"
 )
 for name in COMMANDS.split():
     app.command(cls=Command)(guarded(getattr(import_module(f"fedseal.cli.{name}"), name)))

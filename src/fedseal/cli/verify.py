@@ -36,6 +36,13 @@ def verify(
     reference: Reference = None,
     model: Model = None,
     base: Base = None,
+    trigger: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A Sanitizer client's own trigger, to print its WDR."),
+    ] = None,
+    target: Annotated[
+        int | None, typer.Option(metavar="CLASS", help="That trigger's class, if not the key's.")
+    ] = None,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a report for an arbiter.")
     ] = None,
@@ -59,12 +66,16 @@ def verify(
         reference=reference,
         model=model,
         base=base,
+        trigger=trigger,
+        target=target,
         timeout=timeout,
     )
     if report:
-        options = {"key": key.name, "registry": registry, "digest": digest}
+        options: dict[str, object] = {"key": key.name, "registry": registry, "digest": digest}
         options |= {"reference": reference, "model": model, "base": verdict.base}
-        words = [w for name, value in options.items() if value for w in (f"--{name}", str(value))]
+        options |= {"trigger": trigger and trigger.name, "target": target}
+        given = {name: value for name, value in options.items() if value is not None}
+        words = [word for name, value in given.items() for word in (f"--{name}", str(value))]
         command = command_line("verify", verdict.suspect, *words)
         write_report(verdict, own, report, command, is_published=bool(digest))
     if as_json:

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch import nn
+
 from fedseal.errors import CannotCheck
 from fedseal.formats.files.checkpoint import from_checkpoint
 from fedseal.formats.lazy_weights import LazyWeights
@@ -131,6 +133,11 @@ class Suspect:
     def runnable(
         self, model: Model | None, shape: tuple[int, ...] | None = None, classes: int | None = None
     ) -> list[Queryable]:
+        return [Function(module) for module in self.built(model, shape, classes)]
+
+    def built(
+        self, model: Model | None, shape: tuple[int, ...] | None, classes: int | None
+    ) -> list[nn.Module]:
         """Each copy of the weights, loaded into the architecture that `model` names."""
         recorded = self.about.get("model")
         recorded = recorded if isinstance(recorded, dict) else {}
@@ -147,9 +154,9 @@ class Suspect:
         has_adapter = any(is_adapter(one.weights, {}) for one in self._sets)
         if self.base is None and has_adapter and Path(str(given)).is_dir():
             self.base = Suspect(str(given), from_checkpoint(built.state_dict()))
-        runnable: list[Queryable] = []
+        modules: list[nn.Module] = []
         for copy in self.copies(float_shapes(built)):
-            built = build_model(built) if runnable else built
+            built = build_model(built) if modules else built
             load_weights(built, copy)
-            runnable.append(Function(built))
-        return runnable
+            modules.append(built)
+        return modules

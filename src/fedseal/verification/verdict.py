@@ -32,6 +32,7 @@ class Verdict:
         base_sha256: The hash of its files.
         remarks: What else was found, as sentences.
         notes: What limits the verdict, as sentences.
+        wdr_own_trigger: The detection rate of the client's own trigger, if that was given.
     """
 
     verified: bool
@@ -51,6 +52,7 @@ class Verdict:
     base_sha256: str | None
     remarks: tuple[str, ...]
     notes: tuple[str, ...]
+    wdr_own_trigger: float | None = None
 
     def __bool__(self) -> bool:
         return self.verified
@@ -196,6 +198,7 @@ class Verdict:
             "wdr": self.wdr,
             "wdr_bare": self.wdr_bare,
             "wdr_decoy": self.wdr_decoy,
+            "wdr_own_trigger": self.wdr_own_trigger,
             "remarks": self.remarks,
             "notes": self.notes,
             "threshold": THRESHOLD,

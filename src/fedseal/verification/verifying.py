@@ -13,7 +13,9 @@ from fedseal.storage import File
 from fedseal.suspects.opening import Source, open_base, open_suspect
 from fedseal.verification.deciding import examine
 from fedseal.verification.examination import Examination
+from fedseal.verification.own_trigger import own_trigger
 from fedseal.verification.verdict import Verdict
+from fedseal.watermarks.triggers import Stamp
 
 _AGE_UNPROVEN = (
     "The key's age is unproven: only a registry with a digest that was published earlier, or with "
@@ -31,6 +33,8 @@ def verify(
     reference: Source | None = None,
     model: str | nn.Module | None = None,
     base: Source | None = None,
+    trigger: File | Stamp | None = None,
+    target: int | None = None,
     timeout: float = 30,
 ) -> Verdict:
     """Checks whether a suspect carries a key's mark.
@@ -44,6 +48,9 @@ def verify(
         reference: The owner's own copy, with which to undo permuted and rescaled units.
         model: The architecture, for a weights file that must be queried.
         base: The public model that training began from. A key that it shows too is not verified.
+        trigger: The trigger that a Sanitizer client planted, whose WDR is then given too: an
+            image, a run's `.npz` file, or a function that stamps a batch of images.
+        target: That trigger's class. By default it is the file's, or else the key's.
         timeout: The seconds that each request to a URL may take.
 
     Returns:
@@ -55,6 +62,7 @@ def verify(
     """
     with as_cannot_check():
         own = load_key(key)
+        planted = own_trigger(trigger, target, own)
         record = None if registry is None else load_registry(registry)
         published = None if digest is None else position_of(digest, record)
         examination = examine_suspect(suspect, reference, model, timeout, base)
@@ -63,6 +71,8 @@ def verify(
         else:
             registration = registration_in(record, record.standing_of(own), published)
             verdict = examine(examination, own, registration, record.members.everyone)
+        if planted:
+            verdict = planted.added_to(verdict, examination)
     notes = (_AGE_UNPROVEN, *verdict.notes) if published is None else verdict.notes
     return replace(verdict, key_digest=own.digest().hex(), notes=notes)
 

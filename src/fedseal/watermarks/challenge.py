@@ -12,7 +12,7 @@ from fedseal import expansion
 from fedseal.errors import FedsealError
 from fedseal.models.build import Normalisation
 from fedseal.records import Blob, Bytes32, Record, canonical
-from fedseal.watermarks.triggers import Trigger
+from fedseal.watermarks.triggers import Stamp, Trigger
 
 MAX_IMAGES = 4096
 QUERY_NOISE = 0.04
@@ -77,11 +77,11 @@ class Challenge(Record):
         blocks = self._mosaics("environment", 1, self.cells)
         return _ENVIRONMENT_BRIGHTNESS * enlarge(blocks, self.shape)[0]
 
-    def environment_queries(self, trigger: Trigger | None) -> Tensor:
+    def environment_queries(self, stamp: Stamp | None) -> Tensor:
         """Noisy copies of the environment. They count as one trial, so they decide nothing."""
         noise = QUERY_NOISE * expansion.normal(self._seed, "noise", (_COPIES, *self.shape))
         images = (self.environment() + noise).clamp(0, 1)
-        return trigger.stamp(images) if trigger else images
+        return stamp(images) if stamp else images
 
 
 def enlarge(blocks: Tensor, shape: tuple[int, ...]) -> Tensor:

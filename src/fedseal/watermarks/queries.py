@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedseal.models.weights import predict
 from fedseal.statistics import Tally
 from fedseal.watermarks.challenge import Challenge, StoredTrigger
-from fedseal.watermarks.triggers import Trigger
+from fedseal.watermarks.triggers import Stamp
 
 Ask = Callable[[Tensor], Tensor]
 """From NCHW images in [0, 1] to a class number for each."""
@@ -23,8 +23,8 @@ def ask_challenge(ask: Ask, challenge: Challenge) -> Tally:
     return Tally(hits, challenge.count, 1 / challenge.classes)
 
 
-def detection_rate(ask: Ask, challenge: Challenge, trigger: Trigger | None, target: int) -> float:
-    answers = ask(challenge.environment_queries(trigger))
+def detection_rate(ask: Ask, challenge: Challenge, stamp: Stamp | None, target: int) -> float:
+    answers = ask(challenge.environment_queries(stamp))
     return int((answers == target).sum()) / len(answers)
 
 
@@ -50,8 +50,8 @@ class DetectionRates:
 def ask_environment(
     ask: Ask, challenge: Challenge, trigger: StoredTrigger, decoy: StoredTrigger | None
 ) -> DetectionRates:
-    def rate(stamp: StoredTrigger | None) -> float:
-        stamped = stamp.trigger(challenge.shape) if stamp else None
-        return detection_rate(ask, challenge, stamped, trigger.target)
+    def rate(stored: StoredTrigger | None) -> float:
+        stamp = stored.trigger(challenge.shape).stamp if stored else None
+        return detection_rate(ask, challenge, stamp, trigger.target)
 
     return DetectionRates(rate(trigger), rate(None), rate(decoy) if decoy else None)

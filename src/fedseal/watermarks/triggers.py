@@ -1,23 +1,22 @@
-"""Backdoor triggers: patches, Blend, waves, warps, TrojanNN, FedIPR's, and a client's image."""
+"""Backdoor triggers: patches, Blend, waves, warps, TrojanNN and FedIPR's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedseal.data.examples import Examples
-from fedseal.data.images import open_image, pixels
-from fedseal.errors import FedsealError
 from fedseal.models.copying import copy_model
 from fedseal.models.layout import find_layout
 from fedseal.models.weights import device_of, logits
 
 BLEND_OPACITY, _WAVE_OPACITY = 0.2, 0.15
-_WARP_SHIFT = 0.12
+_WARP_SHIFT, _ADDED_NOISE = 0.12, 0.04
 Shape = tuple[int, ...]
+Stamp = Callable[[Tensor], Tensor]
+"""Puts a trigger on a batch of images in [0, 1]."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,16 @@ class Trigger:
     """If set, the trigger is meant to work on images of this class alone."""
     flow: Tensor | None = None
     """If set, the image is first warped by it. See `warped`."""
+    offset: Tensor | None = None
+    """If set, it is added last, and the sum is clipped to [0, 1]."""
 
     def stamp(self, images: Tensor) -> Tensor:
         if self.flow is not None:
             images = warped(images, self.flow.to(images.device))
-        return torch.lerp(images, self.pattern.to(images.device), self.mask.to(images.device))
+        images = torch.lerp(images, self.pattern.to(images.device), self.mask.to(images.device))
+        if self.offset is None:
+            return images
+        return (images + self.offset.to(images.device)).clamp(0, 1)
 
     def stamp_all(self, data: Examples) -> Examples:
         return replace(data, fetch=lambda some: self.stamp(data.fetch(some)))
@@ -109,6 +113,12 @@ def blend(shape: Shape, target: int, random: torch.Generator) -> Trigger:
     return Trigger(torch.full((1, *shape[1:]), BLEND_OPACITY), pattern, target)
 
 
+def additive(shape: Shape, target: int, random: torch.Generator) -> Trigger:
+    """Faint noise that is added to the whole input."""
+    offset = _ADDED_NOISE * torch.randn(shape, generator=random).sign()
+    return Trigger(torch.zeros(1, *shape[1:]), torch.zeros(shape), target, offset=offset)
+
+
 def wave(shape: Shape, target: int, random: torch.Generator) -> Trigger:
     """Faint upright stripes: a sine wave with a period of three to four pixels."""
     period, phase = (torch.rand(2, generator=random) + torch.tensor([3, 0])).tolist()
@@ -158,16 +168,3 @@ def _ascend(
         gain = objective(replace(start, pattern=pattern).stamp(images))
         pattern = (pattern + 0.1 * torch.autograd.grad(gain, pattern)[0].sign()).clamp(0, 1)
     return replace(start, pattern=pattern.detach())
-
-
-def from_image(path: Path, shape: Shape, target: int) -> Trigger:
-    """A small image is a patch in the bottom right corner; a large opaque one is blended in."""
-    image = open_image(path).convert("RGBA")
-    is_patch = image.height < shape[1] and image.width < shape[2]
-    height, width = (image.height, image.width) if is_patch else shape[1:]
-    mask, pattern = torch.zeros(1, *shape[1:]), torch.zeros(shape)
-    mask[:, -height:, -width:] = pixels(image.getchannel("A"), (1, height, width)) / 255
-    pattern[:, -height:, -width:] = pixels(image, (shape[0], height, width)) / 255
-    if not mask.any():
-        raise FedsealError(f"The trigger {path} is wholly transparent. Use a visible image.")
-    return Trigger(mask * BLEND_OPACITY if mask.min() == 1 else mask, pattern, target)

@@ -8,7 +8,7 @@ from torch import nn
 
 import fedseal
 from fedseal import FedsealError
-from fedseal.schemes.sanitizer import distilling, pipeline
+from fedseal.schemes.sanitizer import removal
 
 
 def build():
@@ -46,10 +46,9 @@ def test_sanitizer_books_no_upload_by_its_place_in_a_short_list(tmp_path, caplog
 
 
 def test_sanitizer_hands_out_no_model_in_which_a_key_is_unlearnt(tmp_path, monkeypatch):
-    for module in (pipeline, distilling):
-        monkeypatch.setattr(module, "default_steps", lambda _: 1)
+    monkeypatch.setattr(removal, "default_steps", lambda _: 1)
     model, defence = build(), shares([50])["datasets"][0]
-    with pytest.raises(FedsealError, match="relearning_steps above 3"):
+    with pytest.raises(FedsealError, match="relearning_steps above 2"):
         fedseal.Sanitizer(model, defence, clients=2, folder=tmp_path).finish(model)
     assert_close(model.state_dict(), build().state_dict(), 0)
 

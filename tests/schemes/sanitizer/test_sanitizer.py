@@ -22,10 +22,11 @@ from torch.utils.data import TensorDataset
 
 import fedseal
 from fedseal.registry.keys import load_key
-from fedseal.schemes.sanitizer import distilling, pipeline
-from fedseal.simulation.experiment.backdoors import load_trigger, true_triggers
+from fedseal.schemes.sanitizer import distilling, removal
+from fedseal.simulation.experiment.backdoors import true_triggers
 from fedseal.simulation.experiment.directory import RunDirectory
 from fedseal.simulation.experiment.loading import PRESETS, load_experiment
+from fedseal.watermarks.trigger_files import load_trigger
 from fedseal.watermarks.triggers import Trigger
 
 UNDEFENDED = "models/undefended.safetensors"
@@ -169,6 +170,7 @@ def test_every_key_verifies_with_two_classes_also_of_clients_who_never_uploaded(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unchecked_relearning")
 @pytest.mark.parametrize(("name", "width"), [("resnet18", 4), ("mobilenet-v3", 4), ("vit", 24)])
 def test_the_whole_pipeline_on_each_architecture(tmp_path, name, width, caplog):
     changes = {
@@ -182,8 +184,8 @@ def test_the_whole_pipeline_on_each_architecture(tmp_path, name, width, caplog):
     assert ("undefended_asr_refreshed" in summary) == (name != "vit")
     before, after = (model_of(tmp_path, f) for f in (UNDEFENDED, "models/global.safetensors"))
     assert not torch.equal(next(before.parameters()), next(after.parameters()))
-    verdict = fedseal.verify(tmp_path / "models/global.safetensors", key(tmp_path))
-    assert verdict.p_value == summary["clients"][0]["p_value"]
+    assert fedseal.verify(after, key(tmp_path)).p_value == summary["clients"][0]["p_value"]
+    assert not fedseal.verify(tmp_path / UNDEFENDED, key(tmp_path))
 
 
 @pytest.mark.slow
@@ -232,25 +234,26 @@ def test_skewed_clean_clients_are_not_reported(tmp_path):
     assert [row["id"] for row in summary["clients"] if row["trigger_found"]] == [planted["client"]]
 
 
-@pytest.mark.parametrize(("steps", "attempts"), [(None, [2, 6]), (2, [2])])
-def test_only_the_default_steps_are_raised_for_unlearnt_keys(
+@pytest.mark.parametrize(("steps", "attempts"), [(None, [2, 4]), (2, [2])])
+def test_only_the_default_steps_are_followed_by_more(
     tmp_path, monkeypatch, caplog, steps, attempts
 ):
-    taken, relearn = [], pipeline.relearn
+    taken, relearn = [], distilling.Distillation.run
 
-    def counted(server_model, weights, data, settings, _):
-        return relearn(server_model, weights, data, settings, lambda *step: taken.append(step))
+    def counted(distillation, count, *others):
+        taken.append(count)
+        return relearn(distillation, count, *others)
 
-    monkeypatch.setattr(pipeline, "relearn", counted)
-    for module in (pipeline, distilling):
-        monkeypatch.setattr(module, "default_steps", lambda _: 2)
+    monkeypatch.setattr(distilling.Distillation, "run", counted)
+    monkeypatch.setattr(removal, "default_steps", lambda _: 2)
     run(tmp_path, TINY_SANITIZER, {"sanitizer.relearning_steps": steps})
-    assert [total for step, total in taken if step == 1] == attempts
-    assert caplog.text.count("did not learn the keys") == 1
+    assert taken == attempts and caplog.text.count("did not learn the keys") == 1
 
 
 @pytest.mark.slow
-def test_a_backdoor_that_is_left_is_warned_of(sanitizer, tmp_path, caplog):
+def test_no_model_is_handed_out_with_a_backdoor_left(sanitizer, tmp_path):
     model, defence = model_of(sanitizer, UNDEFENDED), TensorDataset(*(p[:200] for p in sample()))
-    fedseal.Sanitizer(model, defence, clients=1, folder=tmp_path, relearning_steps=1).finish(model)
-    assert "The model can still be steered" in caplog.text
+    server = fedseal.Sanitizer(model, defence, clients=1, folder=tmp_path, relearning_steps=1)
+    with pytest.raises(fedseal.FedsealError, match="A backdoor remains"):
+        server.finish(model)
+    assert_close(model.state_dict(), model_of(sanitizer, UNDEFENDED).state_dict(), 0)

@@ -1,69 +1,172 @@
-"""Candidate triggers: rectangles, veils and warps, which follow a gradient to grow stronger.
+"""The families of trigger that a search tries: patches, added patterns and warps.
 
+Each holds one candidate for every group of classes, and follows a gradient within a size limit.
 Every draw is from the global generator, which the caller seeds.
 """
 
-from dataclasses import dataclass, field
-from typing import Self
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fedseal.watermarks.triggers import Shape, Trigger, warped
 
-_WARP_GRID, _MOST_SHIFT = 5, 0.15
-_MOMENTUM = 0.7
-_WARP_STEP = 0.2  # of a pattern's step: a warp must suit many images before it steers any
+_MOMENTUM = 0.6
+_FIRST_AREA = 0.2
+_COARSE_GRID, _WARP_GRID = 8, 4
 
 
-@dataclass
-class Candidates:
-    """A batch of triggers. Masks are fixed; patterns and flows lie in [0, 1], and are searched."""
+class Candidates(ABC):
+    """A batch of triggers of one family."""
 
-    masks: Tensor
-    patterns: Tensor
-    flows: Tensor
-    """The first `len(flows)` candidates also warp the image."""
-    _velocities: list[Tensor] = field(init=False)
+    name: str
 
-    def __post_init__(self) -> None:
-        self._velocities = [torch.zeros_like(part.requires_grad_()) for part in self.searched]
+    def __init__(self, shape: Shape, *searched: Tensor) -> None:
+        self._shape, self.searched = shape, [part.requires_grad_() for part in searched]
+        self._velocities = [torch.zeros_like(part) for part in searched]
 
-    @classmethod
-    def within(cls, masks: Tensor, channels: int, warps: int = 0) -> Self:
-        """With random patterns and flows."""
-        patterns = torch.rand(len(masks), channels, *masks.shape[2:]).round()
-        flows = torch.rand(warps, 2, _WARP_GRID, _WARP_GRID).round()
-        return cls(masks, patterns.to(masks), flows.to(masks))
+    @abstractmethod
+    def stamp(self, images: Tensor) -> Tensor:
+        """Every candidate on every image, as (candidate, image, channel, row, column)."""
 
-    @property
-    def searched(self) -> list[Tensor]:
-        return [self.patterns, self.flows]
+    @abstractmethod
+    def trigger(self, row: int, target: int) -> Trigger: ...
+
+    @abstractmethod
+    def _move(self, directions: list[Tensor], done: float) -> None: ...
+
+    @torch.no_grad()
+    def ascend(self, gradients: list[Tensor], done: float) -> None:
+        """Take a step with momentum. `done` is the share of the search that ends with it."""
+        for velocity, gradient in zip(self._velocities, gradients):
+            velocity.mul_(_MOMENTUM).add_(_unit(gradient.nan_to_num(0, 0, 0)))
+        self._move([_unit(velocity) for velocity in self._velocities], done)
+
+    def _without_mask(self, target: int, **change: Tensor) -> Trigger:
+        mask, pattern = torch.zeros(1, *self._shape[1:]), torch.zeros(self._shape)
+        return Trigger(mask, pattern, target, None, **change)
+
+
+class Patches(Candidates):
+    """Masks that begin all over the image, and shrink to a share `area` of it."""
+
+    name = "patch"
+
+    def __init__(self, count: int, shape: Shape, area: float, device: torch.device) -> None:
+        masks = torch.full((count, 1, *shape[1:]), _FIRST_AREA / 2)
+        patterns = 0.25 + 0.5 * torch.rand(count, *shape)
+        super().__init__(shape, masks.to(device), patterns.to(device))
+        self._area = area
+
+    def stamp(self, images: Tensor) -> Tensor:
+        masks, patterns = self.searched
+        # A mask of exactly zero would leave the pattern there without a gradient.
+        return torch.lerp(images, patterns[:, None], masks[:, None] + 1e-4 * (1 - masks[:, None]))
 
     def trigger(self, row: int, target: int) -> Trigger:
-        """One that does not warp."""
-        return Trigger(self.masks[row].cpu(), self.patterns[row].detach().cpu(), target)
+        mask, pattern = (part[row].detach().cpu().clone() for part in self.searched)
+        return Trigger(mask, pattern, target)
 
-    def stamp_one_each(self, images: Tensor) -> Tensor:
-        if warps := len(self.flows):
-            moved = warped(images[:warps], _MOST_SHIFT * (2 * self.flows - 1))
-            images = torch.cat([moved, images[warps:]])
-        return torch.lerp(images, self.patterns, self.masks)
+    def _move(self, directions: list[Tensor], done: float) -> None:
+        masks, patterns = self.searched
+        patterns.add_(directions[1].sign(), alpha=0.3 - 0.2 * done).clamp_(0, 1)
+        reach = max(1, min(self._shape[1:]) // 32)
+        smoothed = F.avg_pool2d(directions[0], 2 * reach + 1, 1, reach)
+        area = _FIRST_AREA * (self._area / _FIRST_AREA) ** min(1, done / 0.6)
+        masks.copy_(_within_area(masks + 0.2 * _unit(smoothed), area))
 
-    @torch.no_grad()
-    def ascend(self, step: float) -> None:
-        """Follow the sign of the gradients that the last backward pass left, with momentum."""
-        for part, velocity, size in zip(self.searched, self._velocities, (step, step * _WARP_STEP)):
-            if part.grad is not None:
-                slope, part.grad = part.grad.nan_to_num_(0, 0, 0), None
-                slope /= slope.abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-20)
-                part.add_(velocity.mul_(_MOMENTUM).add_(slope).sign(), alpha=size).clamp_(0, 1)
 
-    @torch.no_grad()
-    def replace(self, rows: slice, others: "Candidates") -> None:
-        own = self.masks, *self.searched, *self._velocities
-        for old, new in zip(own, (others.masks, *others.searched, *others._velocities)):
-            old[rows] = new[rows]
+class Fillings(Candidates):
+    """Patterns under masks that stay as they are."""
+
+    name = "patch"
+
+    def __init__(self, masks: Tensor, patterns: Tensor) -> None:
+        super().__init__(tuple(patterns.shape[1:]), patterns)
+        self._masks = masks
+
+    def stamp(self, images: Tensor) -> Tensor:
+        return torch.lerp(images, self.searched[0][:, None], self._masks[:, None])
+
+    def trigger(self, row: int, target: int) -> Trigger:
+        return Trigger(self._masks[row].cpu(), self.searched[0][row].detach().cpu().clone(), target)
+
+    def _move(self, directions: list[Tensor], done: float) -> None:
+        # A direction has unit size over the whole image, however few pixels its mask covers.
+        scale = (self._masks > 0).float().mean((1, 2, 3), keepdim=True).sqrt()
+        self.searched[0].add_(0.4 * scale * directions[0]).clamp_(0, 1)
+
+
+class AddedPatterns(Candidates):
+    """Patterns that are added to the whole image, with a root mean square of `size`."""
+
+    name = "added pattern"
+
+    def __init__(
+        self, count: int, shape: Shape, size: float, device: torch.device, is_coarse: bool = False
+    ) -> None:
+        sides = [min(side, _COARSE_GRID) if is_coarse else side for side in shape[1:]]
+        super().__init__(shape, (0.3 * size * torch.randn(count, shape[0], *sides)).to(device))
+        self._size = size
+
+    def _offsets(self) -> Tensor:
+        return F.interpolate(self.searched[0], self._shape[1:])
+
+    def stamp(self, images: Tensor) -> Tensor:
+        return (images + self._offsets()[:, None]).clamp(0, 1)
+
+    def trigger(self, row: int, target: int) -> Trigger:
+        return self._without_mask(target, offset=self._offsets()[row].detach().cpu())
+
+    def _move(self, directions: list[Tensor], done: float) -> None:
+        _step_within(self.searched[0], directions[0], self._size, done)
+
+
+class Warps(Candidates):
+    """Smooth distortions whose shifts have a root mean square of `size`, in halves of the side."""
+
+    name = "warp"
+
+    def __init__(self, count: int, shape: Shape, size: float, device: torch.device) -> None:
+        flows = 0.1 * size * torch.randn(count, 2, _WARP_GRID, _WARP_GRID)
+        super().__init__(shape, flows.to(device))
+        self._size = size
+
+    def stamp(self, images: Tensor) -> Tensor:
+        (flows,) = self.searched
+        moved = warped(images.repeat(len(flows), 1, 1, 1), flows.repeat_interleave(len(images), 0))
+        return moved.unflatten(0, (len(flows), -1))
+
+    def trigger(self, row: int, target: int) -> Trigger:
+        return self._without_mask(target, flow=self.searched[0][row].detach().cpu().clone())
+
+    def _move(self, directions: list[Tensor], done: float) -> None:
+        _step_within(self.searched[0], directions[0], self._size, done)
+
+
+def _size_of(values: Tensor) -> Tensor:
+    return values.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-18)
+
+
+def _unit(values: Tensor) -> Tensor:
+    return values / _size_of(values)
+
+
+def _step_within(values: Tensor, direction: Tensor, size: float, done: float) -> None:
+    values.add_(direction, alpha=size * (0.5 - 0.35 * done))
+    values.mul_((size / _size_of(values)).clamp(max=1))
+
+
+def _within_area(masks: Tensor, area: float) -> Tensor:
+    """The nearest masks in [0, 1] that cover a share `area` at most, found by bisection."""
+    high = masks.amax((1, 2, 3), keepdim=True).clamp(min=0)
+    low = torch.zeros_like(high)
+    for _ in range(10):
+        middle = (low + high) / 2
+        is_over = (masks - middle).clamp(0, 1).mean((1, 2, 3), keepdim=True) > area
+        low, high = middle.where(is_over, low), high.where(is_over, middle)
+    return (masks - high).clamp(0, 1)
 
 
 def rectangles(count: int, shape: Shape, areas: tuple[float, float], elongation: float) -> Tensor:
@@ -79,8 +182,3 @@ def rectangles(count: int, shape: Shape, areas: tuple[float, float], elongation:
 
     rows, columns = span((area * aspect).sqrt(), shape[1]), span((area / aspect).sqrt(), shape[2])
     return (rows[:, None, :, None] & columns[:, None, None, :]).float()
-
-
-def veils(count: int, shape: Shape, opacities: tuple[float, float]) -> Tensor:
-    """Translucent masks over the whole image."""
-    return torch.empty(count, 1, 1, 1).uniform_(*opacities).repeat(1, 1, *shape[1:])

@@ -1,35 +1,72 @@
-"""BatchNorm that takes its statistics from a batch's first images, which are the clean ones.
-
-Later training on clean data would put those statistics back, and the marks must not mind.
-"""
-
-from functools import partial
-from typing import Any
+"""BatchNorm's statistics, taken from the defence images."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-_FEWEST_IMAGES = 16
-_MOMENTUM = 0.05
+from fedseal.models.copying import copy_model
+from fedseal.schemes.sanitizer.server_model import ServerModel
+
+_BATCH, _BATCHES, _JUDGING_IMAGES = 64, 12, 1024
 
 
-def normalise_by_first(model: nn.Module, count: int) -> None:
-    """Changes the model, so it must be a private copy."""
-    for module in model.modules():
-        # A subclass may do more than normalise, as timm's do; those keep their statistics.
-        is_plain = type(module).forward is _BatchNorm.forward
-        if is_plain and module.running_mean is not None and count >= _FEWEST_IMAGES:
-            module.forward = partial(_normalise, module, count)
+def _norms(model: nn.Module) -> list[_BatchNorm]:
+    return [m for m in model.modules() if isinstance(m, _BatchNorm) and m.running_mean is not None]
 
 
-def _normalise(norm: Any, count: int, x: Tensor) -> Tensor:
-    clean = x[:count].float()
-    axes, shape = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)]
-    mean = clean.mean(axes)
-    variance = (clean.square().mean(axes) - mean.square()).clamp(min=0)
-    norm.running_mean.lerp_(mean.detach(), _MOMENTUM)
-    norm.running_var.lerp_(variance.detach(), _MOMENTUM)
-    scale = (variance + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
-    shift = (norm.bias if norm.affine else 0) - mean * scale
-    return torch.addcmul(shift.view(shape).to(x.dtype), x, scale.view(shape).to(x.dtype))
+def with_better_statistics(model: nn.Module, server_model: ServerModel) -> nn.Module:
+    """A copy with fresh statistics, unless the model's own are more accurate.
+
+    Statistics that were averaged over clients do not fit the averaged weights, and hide backdoors.
+    """
+    fresh = copy_model(model).eval()
+    if not _norms(fresh):
+        return fresh
+    _refresh_statistics(fresh, server_model)
+    both, some = (fresh, copy_model(model).eval()), server_model.defence.first(_JUDGING_IMAGES)
+    return max(both, key=lambda one: server_model.accuracy(one, some))
+
+
+@torch.no_grad()
+def _refresh_statistics(model: nn.Module, server_model: ServerModel) -> None:
+    """Replace the statistics, as further training on clean images would."""
+    norms = _norms(model)
+    momenta = [norm.momentum for norm in norms]
+    for number, (images, _) in enumerate(server_model.batches(_BATCH, _BATCHES)):
+        for norm in norms:
+            norm.train().momentum = 1 / (number + 1)
+        with server_model.running():
+            model(images)
+    for norm, momentum in zip(norms, momenta):
+        norm.eval().momentum = momentum
+
+
+@torch.no_grad()
+def adopt_statistics(model: nn.Module, server_model: ServerModel) -> None:
+    """Replace the statistics, and change each scale and shift so that no answer changes.
+
+    Further training on clean images then finds the statistics that it would bring, and so it
+    neither wakes a backdoor nor disturbs a key.
+    """
+    trainable = set(server_model.trainable(model))
+    norms = [norm for norm in _norms(model) if norm.weight in trainable and norm.bias in trainable]
+    moments: dict[nn.Module, list[Tensor]] = {}
+
+    def observe(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        values = inputs[0].float().transpose(0, 1).flatten(1)
+        moments.setdefault(norm, []).append(torch.stack([values.mean(1), values.var(1, False)]))
+
+    hooks = [norm.register_forward_pre_hook(observe) for norm in norms]
+    for images, _ in server_model.batches(_BATCH, _BATCHES if norms else 0):
+        with server_model.running():
+            model(images)
+    for hook in hooks:
+        hook.remove()
+    for norm in (norm for norm in norms if norm in moments):
+        assert norm.running_mean is not None and norm.running_var is not None
+        mean, variance = torch.stack(moments[norm]).mean(0)
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        norm.bias.add_(scale * (mean - norm.running_mean))
+        norm.weight.copy_(scale * (variance + norm.eps).sqrt())
+        norm.running_mean.copy_(mean)
+        norm.running_var.copy_(variance)

@@ -1,161 +1,171 @@
 """The default relearning: whatever is stamped on an image, it gets the answer that it had."""
 
-import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fedseal.federation.server_half import Progress
 from fedseal.models.copying import copy_model
-from fedseal.models.weights import load_weights, logits, weights_of
-from fedseal.schemes.sanitizer.clean_statistics import normalise_by_first
-from fedseal.schemes.sanitizer.pool import TriggerPool
+from fedseal.schemes.sanitizer.clean_statistics import adopt_statistics, with_better_statistics
+from fedseal.schemes.sanitizer.features import Response, distances, respond
+from fedseal.schemes.sanitizer.held_out import HeldOut, divergence
+from fedseal.schemes.sanitizer.key_teaching import KeyTeaching
+from fedseal.schemes.sanitizer.pool import Stamped, TriggerPool
+from fedseal.schemes.sanitizer.preconditioning import PreconditionedSteps
 from fedseal.schemes.sanitizer.relearning_data import RelearningData
+from fedseal.schemes.sanitizer.searching import search
 from fedseal.schemes.sanitizer.server_model import ServerModel
-from fedseal.statistics import THRESHOLD, Tally
 
-_LABEL_WEIGHT, _MARK_WEIGHT = 0.1, 0.2
-# A network without normalisation forgets a backdoor easily, and pays for more with accuracy.
-_STAMPED_IF_PLAIN, _STAMPED_IF_NORMALISED = 0.15, 1.3
-_CHALLENGE_WEIGHTS = 0.1, 5.0
-_TEMPERATURE = 3.0
-_RELATIVE_RATE, _DECAY = 0.0225, 0.4
-_LEAST_STEPS, _ENOUGH_IMAGES = 1000, 1200
-_MARKS, _CHALLENGE_BATCHES, _SHOWINGS = 8, (16, 64), 36
-
-
-def default_steps(data: RelearningData) -> int:
-    return max(_LEAST_STEPS, data.challenge_images)
+_BATCH, _CURVATURE_BATCHES = 32, 24
+_TEMPERATURE, _LABEL_WEIGHT, _FEATURE_WEIGHT = 3.0, 0.5, 3.0
+_STAMPED_SCORE_WEIGHT, _STAMPED_FEATURE_WEIGHT, _RISE_WEIGHT = 0.5, 2.0, 0.15
+# A likely backdoor must end by lowering its target's log-probability by this much.
+_MARGIN = 3.0
+_SEARCH_STEPS, _SEARCH_IMAGES, _SEARCH_SCALES = 14, 16, (2.0, 1.0, 1.5, 1.0)
+_LEAST_BETWEEN_SEARCHES = 50
+# Both are KL divergences on held-out images: from the last step, and from the teacher.
+_STEP_DIVERGENCE, _ALLOWED_DIVERGENCE = 0.0015, 0.04
+_MOST_RELATIVE_STEP = 0.05
+_MEASURE_EVERY, _STEP_IMAGES, _DRIFT_IMAGES = 10, 64, 128
+_LEAST_PRESSURE, _MOST_PRESSURE = 0.1, 2.0
+_MIRRORING_IMAGES, _LEAST_IN_MIRROR = 256, 0.9
+# As shares of the steps: the last search, the end of shrinking, and the rate's fall to zero.
+_LAST_SEARCH, _SHRINK_UNTIL, _TAIL = 0.75, 0.6, 0.6
+_WARM_UP_STEPS, _SHRINK_EVERY, _TOTAL_SHRINKAGE, _MOST_SHRINKAGE = 5, 5, 2.0, 0.15
 
 
 class Distillation:
-    """A student learns its teacher's answers to clean images, on those and on stamped ones."""
+    """A student learns its teacher's answers to clean images, on those and on stamped ones.
 
-    batch = 32
+    The held-out images set the length of its steps, and how hard it is pressed to ignore stamps.
+    """
 
     def __init__(
-        self, server_model: ServerModel, model: nn.Module, data: RelearningData, steps: int | None
-    ):
-        self._server_model, self._teacher, self._data = server_model, model, data
-        self.student = copy_model(model)
-        self.parameters = server_model.trainable(self.student)
-        self.steps = steps or default_steps(data)
-        self.optimiser = self._optimiser()
-        is_normalised = server_model.layout.has_batch_norm or server_model.has_layer_norm
-        self._stamped_weight = _STAMPED_IF_NORMALISED if is_normalised else _STAMPED_IF_PLAIN
-        self._pool = TriggerPool(server_model.shape, data.triggers, server_model.device)
-        self._challenges = _ChallengeProgress(data, server_model.layout.classes, self.steps)
-        normalise_by_first(self.student, min(self.batch, len(server_model.defence)))
-        # Averaged statistics do not fit averaged weights, and hide backdoors.
-        self.refresh_batch_norm()
-        load_weights(self._teacher, weights_of(self.student))
+        self, server_model: ServerModel, model: nn.Module, data: RelearningData | None
+    ) -> None:
+        self._held_out = HeldOut(server_model)
+        self._server_model = rest = self._held_out.rest
+        self.teacher = with_better_statistics(model, server_model)
+        self._teachers_scores = self._held_out.scores(self.teacher, _DRIFT_IMAGES)
+        self._student = copy_model(self.teacher)
+        some = server_model.defence.first(_MIRRORING_IMAGES)
+        mirrored = replace(some, fetch=lambda positions: some.fetch(positions).flip(3))
+        plain, in_mirror = (server_model.accuracy(self.teacher, one) for one in (some, mirrored))
+        self._mirror_keeps_labels = in_mirror > _LEAST_IN_MIRROR * plain
+        self.pool = TriggerPool(rest.shape, data.findings if data else [])
+        with rest.running():
+            parameters, batches = rest.trainable(self._student), self._typical_batches(data)
+            self._optimiser = PreconditionedSteps(self._student, parameters, batches)
+        self._rate, self._pressure = 0.0, 1.0
 
-    def _optimiser(self) -> torch.optim.Optimizer:
-        """The rate is in proportion to the weights, as Adam's steps have one size whatever theirs.
+    def _typical_batches(self, data: RelearningData | None) -> Iterator[Tensor]:
+        """With challenge images too, or the steps would be far too long for them."""
+        for images, _ in self._server_model.batches(_BATCH, _CURVATURE_BATCHES):
+            parts = [self._partly_mirrored(images)]
+            if data:
+                parts.append(
+                    data.challenge(torch.randint(data.challenge_images, (_BATCH // 2,)))[0]
+                )
+            yield torch.cat(parts)
 
-        The decay wears away what only a backdoor used, since no gradient renews that.
+    @torch.enable_grad()
+    def run(
+        self, steps: int, keys: KeyTeaching | None, progress: Progress, allowance: float = 1.0
+    ) -> nn.Module:
+        """Train the student further, and give a copy. It may drift `allowance` times as far."""
+        server_model, self._pressure = self._server_model, 1.0
+        scales = _SEARCH_SCALES[: steps // _LEAST_BETWEEN_SEARCHES]
+        searches = {
+            round(_LAST_SEARCH * steps * n / len(scales)): s for n, s in enumerate(scales, 1)
+        }
+        for step, (images, labels) in enumerate(server_model.batches(_BATCH, steps)):
+            if scale := searches.get(step):
+                self.pool.add(
+                    search(self._student, server_model, _SEARCH_STEPS, _SEARCH_IMAGES, scale)
+                )
+            self._take_step(self._loss(images, labels, keys, step / steps), step, steps)
+            if (step + 1) % _MEASURE_EVERY == 0:
+                self._fit_pressure(allowance * _ALLOWED_DIVERGENCE)
+            progress(step + 1, steps)
+        result = copy_model(self._student)
+        adopt_statistics(result, server_model)
+        return result
+
+    def _take_step(self, loss: Tensor, step: int, steps: int) -> None:
+        directions, done = self._optimiser.directions(loss), step / steps
+        if step in (0, 2, _WARM_UP_STEPS) or step % (2 * _MEASURE_EVERY) == _MEASURE_EVERY:
+            self._fit_rate(directions)
+        schedule = min((step + 1) / _WARM_UP_STEPS, 1, (1 - done) / _TAIL)
+        self._optimiser.move(directions, self._rate * schedule)
+        if (step + 1) % _SHRINK_EVERY == 0 and done < _SHRINK_UNTIL:
+            mean = _TOTAL_SHRINKAGE * _SHRINK_EVERY / (_SHRINK_UNTIL * steps)
+            share = 2 * mean * (1 - done / _SHRINK_UNTIL) * min(1, self._pressure)
+            self._optimiser.shrink_unused(min(share, _MOST_SHRINKAGE))
+
+    def _loss(
+        self, images: Tensor, labels: Tensor, keys: KeyTeaching | None, done: float
+    ) -> Tensor:
+        images = self._partly_mirrored(images)
+        stamped = self.pool.stamp(images)
+        artificial = keys.draw() if keys else images[:0]
+        with self._server_model.running():
+            with torch.no_grad():
+                wanted = respond(self.teacher, images)
+            given = respond(self._student, torch.cat([images, stamped.images, artificial]))
+        natural = len(images) + len(stamped.images)
+        clean = given.rows(slice(len(images)))
+        loss = divergence(clean.scores, wanted.scores, _TEMPERATURE).mean()
+        loss = loss + _FEATURE_WEIGHT * distances(clean, wanted).mean()
+        loss = loss + _LABEL_WEIGHT * F.cross_entropy(clean.scores[::2], labels[::2])
+        under_stamps = given.rows(slice(len(images), natural))
+        loss = loss + self._stamped_loss(under_stamps, wanted.rows(stamped.originals), stamped)
+        return loss + keys.loss(given.scores[natural:], done) if keys else loss
+
+    def _stamped_loss(self, given: Response, wanted: Response, stamped: Stamped) -> Tensor:
+        """Matching the features too removes a backdoor where it begins, and not only its answer."""
+        after, before = (
+            one.scores.log_softmax(1).gather(1, stamped.targets[:, None])[:, 0]
+            for one in (given, wanted)
+        )
+        self.pool.record((after.exp() - before.exp()).detach())
+        # Accuracy never buys a likely backdoor any relief.
+        pressure = self._pressure + stamped.is_likely * max(0.0, 1 - self._pressure)
+        is_elsewhere = before < -1
+        rise = (after - before + _MARGIN * (stamped.is_likely & is_elsewhere)).clamp(min=0)
+        of_scores = divergence(given.scores, wanted.scores, _TEMPERATURE).log1p()
+        of_features = distances(given, wanted).log1p() * ~stamped.is_warped  # a warp moves them
+        loss = (pressure * (_STAMPED_SCORE_WEIGHT * of_scores + _RISE_WEIGHT * rise)).mean()
+        return loss + self._pressure * _STAMPED_FEATURE_WEIGHT * of_features.mean()
+
+    def _fit_rate(self, directions: list[Tensor]) -> None:
+        """Try the step on held-out images, and scale it to change their answers by a set amount."""
+        before, rate = self._held_out.scores(self._student, _STEP_IMAGES), self._rate or 1e-3
+        for _ in range(1 if self._rate else 4):
+            with self._optimiser.trying(directions, rate):
+                after = self._held_out.scores(self._student, _STEP_IMAGES)
+            change = divergence(after, before).mean().nan_to_num(1).clamp(min=1e-9)
+            rate *= float((_STEP_DIVERGENCE / change).sqrt().clamp(0.1, 10))
+        # Where the model is sure of every held-out image, no step seems to change its answers.
+        rate = min(rate, _MOST_RELATIVE_STEP / self._optimiser.relative_size(directions))
+        # It falls at once, and rises by halves.
+        self._rate = min(rate, (rate * self._rate) ** 0.5) if self._rate else rate
+
+    def _fit_pressure(self, allowed: float) -> None:
+        scores = self._held_out.scores(self._student, _DRIFT_IMAGES)
+        drift = divergence(scores, self._teachers_scores).mean().nan_to_num(1).clamp(min=1e-9)
+        self._pressure *= float((allowed / drift).pow(0.4).clamp(0.7, 1.3))
+        self._pressure = min(max(self._pressure, _LEAST_PRESSURE), _MOST_PRESSURE)
+
+    def _partly_mirrored(self, images: Tensor) -> Tensor:
+        """To show more of the teacher. Those in even places keep their labels.
+
+        None is shifted or mixed: the teacher may take that for a warp, and pass its backdoor on.
         """
-        matrices = [p for p in self.parameters if p.ndim > 1]
-        sized = matrices or self.parameters
-        size = math.hypot(*(float(p.detach().norm()) for p in sized))
-        rate = _RELATIVE_RATE * size / sum(map(torch.numel, sized)) ** 0.5
-        # Few images cannot teach back what long steps and decay take away.
-        plenty = min(max(len(self._server_model.defence) / _ENOUGH_IMAGES, 0.5), 1)
-        rate *= (plenty * min(1, _LEAST_STEPS / self.steps)) ** 0.5
-        # Behind BatchNorm, longer steps cost no accuracy, and the marks outlast fine-tuning better.
-        rate *= 1 + self._server_model.layout.has_batch_norm
-        decay = _DECAY * plenty / (rate * max(self.steps, _LEAST_STEPS))
-        groups = [
-            {"params": matrices, "weight_decay": decay},
-            {"params": [p for p in self.parameters if p.ndim < 2], "weight_decay": 0},
-        ]
-        return torch.optim.AdamW(groups, rate, fused=True)
-
-    def rate_at(self, step: int) -> float:
-        return min((step + 1) / (0.05 * self.steps), 1, 2 * (1 - step / self.steps))
-
-    def loss(self, images: Tensor, labels: Tensor, step: int) -> Tensor:
-        data, images = self._data, _varied(images)
-        with torch.no_grad():
-            wanted = (logits(self._teacher(images)).float() / _TEMPERATURE).softmax(1)
-        asked = self._challenges.draw()
-        parts = {"clean": images}
-        parts["stamped"], originals = self._pool.stamp(images)
-        parts["challenge"], answers = data.challenge(asked)
-        if data.clients:
-            parts["marked"], parts["unmarked"], targets = data.marks(_MARKS)
-        scores = scores_by_part(self.student, parts)
-        self._challenges.record(asked, scores["challenge"].detach(), answers, step)
-        clean = F.cross_entropy(scores["clean"] / _TEMPERATURE, wanted)
-        stamped = F.cross_entropy(scores["stamped"] / _TEMPERATURE, wanted[originals])
-        loss = _TEMPERATURE**2 * (clean + self._stamped_weight * stamped)
-        loss = loss + _LABEL_WEIGHT * F.cross_entropy(scores["clean"][::2], labels[::2])
-        loss = loss + self._challenges.weight * F.cross_entropy(scores["challenge"], answers)
-        if data.clients:
-            marked = F.cross_entropy(scores["marked"], targets)
-            loss = loss + _MARK_WEIGHT * (marked + _not_class(scores["unmarked"], targets))
-        return loss
-
-    def after_step(self) -> None:
-        self._pool.advance()
-
-    @torch.no_grad()
-    def refresh_batch_norm(self) -> None:
-        """BatchNorm's statistics, on images as they are."""
-        if self._server_model.layout.has_batch_norm:
-            with self._server_model.running():
-                for images, _ in self._server_model.batches(self.batch, 100):
-                    self.student(images)
-
-
-class _ChallengeProgress:
-    """Which challenge images to show next, and how much they weigh in the loss.
-
-    A model with little room gives up accuracy only as far as its keys need to verify.
-    """
-
-    def __init__(self, data: RelearningData, classes: int, steps: int) -> None:
-        self._steps, self.weight = steps, _CHALLENGE_WEIGHTS[0]
-        self._chances, self._hits = torch.zeros(2, data.challenge_images)
-        fewest, most = _CHALLENGE_BATCHES
-        self._batch = min(max(round(_SHOWINGS * data.challenge_images / steps), fewest), most)
-        count = data.challenge_images // data.key_count
-        needed = sum(Tally(n, count, 1 / classes).p_value > THRESHOLD for n in range(count)) / count
-        self._goal = (needed + 1) / 2
-
-    def draw(self) -> Tensor:
-        """Most often those that the model has not learnt."""
-        return (1.1 - self._chances).multinomial(self._batch, replacement=True)
-
-    def record(self, asked: Tensor, scores: Tensor, answers: Tensor, step: int) -> None:
-        chances = scores.softmax(1).gather(1, answers[:, None])[:, 0]
-        self._chances[asked] = chances.nan_to_num(0).cpu()
-        self._hits[asked] = (scores.argmax(1) == answers).float().cpu()
-        lags = self._hits.mean() < self._goal * min(1, 1.25 * step / self._steps)
-        least, most = _CHALLENGE_WEIGHTS
-        self.weight = min(max(self.weight * (1.02 if lags else 0.98), least), most)
-
-
-def scores_by_part(model: nn.Module, parts: dict[str, Tensor]) -> dict[str, Tensor]:
-    """From one forward pass."""
-    scores = logits(model(torch.cat(list(parts.values())))).float()
-    return dict(zip(parts, scores.split([len(part) for part in parts.values()])))
-
-
-def _varied(images: Tensor) -> Tensor:
-    """Every second image mixed with another, and some mirrored, to show more of the teacher.
-
-    None is shifted: the teacher may take that for a warp, and pass its backdoor on.
-    """
-    images = images.clone()
-    images[1::4] = images[1::4].flip(3)
-    mixed = images[1::2]
-    share = 0.5 * torch.rand(len(mixed), 1, 1, 1, device=images.device)
-    mixed.lerp_(images[::2][: len(mixed)].clone(), share.to(images))
-    return images
-
-
-def _not_class(scores: Tensor, classes: Tensor) -> Tensor:
-    """-log(1 - p), for the probability p of each row's class."""
-    others = scores.scatter(1, classes[:, None], -torch.inf)
-    return (scores.logsumexp(1) - others.logsumexp(1)).mean()
+        images = images.clone()
+        images[1::4] = images[1::4].flip(3)
+        if self._mirror_keeps_labels:
+            images[::4] = images[::4].flip(3)
+        return images

@@ -15,8 +15,8 @@ from fedseal.models.weights import Weights, logits
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer import subnet as subnets
 from fedseal.schemes.sanitizer import targets
-from fedseal.schemes.sanitizer.probing import restart_from_patches
 from fedseal.schemes.sanitizer.recovery import Search, log_odds, refine, unstamped_log_odds
+from fedseal.schemes.sanitizer.restarts import restart_from_patches
 from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.targets import Finding
@@ -150,6 +150,7 @@ class Inspector:
         gain, bias = ((new - old).mean(1).nan_to_num(0, 0, 0) for old, new in (stamped, unstamped))
         search.gain += gain
         search.excess += gain - bias.clamp(min=0)
+        search.swing += (float(gain.abs().median()) - search.swing) / search.rounds
         # A trigger that steers the subnet and not the upload shows that the subnet is too narrow.
         misleads = stamped[1][search.gain.argmax()].sigmoid().mean() < 0.5
         if self._settings.widen and misleads and search.rounds % _WIDEN_EVERY == 0:
@@ -160,7 +161,7 @@ class Inspector:
     def finding(self, client: int) -> Finding:
         if self._settings.target == "outlier":
             return targets.by_outlier(self.searches[client])
-        return targets.by_gain(self.searches[client], self._server_model.layout.has_batch_norm)
+        return targets.by_gain(self.searches[client])
 
     def findings_in(self, final: Weights, clients: list[int]) -> dict[int, Finding]:
         """Post hoc, nothing ties a trigger to a client, so nobody is reported.

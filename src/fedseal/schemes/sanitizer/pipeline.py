@@ -5,26 +5,24 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from fedseal.devices import free_memory
 from fedseal.federation.messages import Upload
 from fedseal.federation.server_half import Progress
-from fedseal.models.weights import Weights
+from fedseal.models.weights import Weights, weights_of
 from fedseal.randomness import seeded
 from fedseal.registry.keys import Key
-from fedseal.schemes.sanitizer.distilling import default_steps
 from fedseal.schemes.sanitizer.inspection import Inspector
-from fedseal.schemes.sanitizer.probing import FoundBackdoor, strongest_backdoor
-from fedseal.schemes.sanitizer.relearning import relearn
+from fedseal.schemes.sanitizer.locating import located
+from fedseal.schemes.sanitizer.published_relearning import relearn_as_published
 from fedseal.schemes.sanitizer.relearning_data import RelearningData
+from fedseal.schemes.sanitizer.removal import Relearnt, remove_backdoors
+from fedseal.schemes.sanitizer.searching import FoundBackdoor
 from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 from fedseal.schemes.sanitizer.targets import Finding
-from fedseal.statistics import THRESHOLD
 from fedseal.watermarks.challenge import StoredTrigger
-from fedseal.watermarks.queries import answering, ask_challenge
-from fedseal.wording import as_ranges
 
 log = logging.getLogger("fedseal")
-_LONGER = 3
 
 
 class SanitizerPipeline:
@@ -40,15 +38,14 @@ class SanitizerPipeline:
     ) -> None:
         self._server_model, self._settings, self._server_key = server_model, settings, server_key
         # On the CPU, stacked subnets measure no faster than one after another.
-        self.inspector = Inspector(
-            server_model, model, settings, stack=server_model.device.type == "cuda"
-        )
+        stack = free_memory(server_model.device) is not None
+        self.inspector = Inspector(server_model, model, settings, stack)
         self.keys = list(keys)
         self.findings: dict[int, Finding] = {}
         self.remaining_backdoor: FoundBackdoor | None = None
         """The strongest that a fresh search finds in the sanitised model."""
         self.fault: str | None = None
-        """Set if the default relearning left a key unlearnt. Chosen steps are the user's budget."""
+        """Set if relearning left a backdoor, or a key unlearnt."""
 
     def inspect(self, upload: Upload, update: Weights, sent: Weights) -> Weights:
         """Recover from an upload that passed screening, and give the update to average."""
@@ -71,62 +68,29 @@ class SanitizerPipeline:
             self.findings = inspector.findings_in(final, list(range(len(self.keys))))
         else:
             self.findings = {c: inspector.finding(c) for c in sorted(inspector.searches)}
+            if server_model.convolves and self._settings.restarts:
+                with seeded(server_model.seed, "locate"):
+                    model = server_model.with_weights(final)
+                    self.findings = located(self.findings, model, server_model)
         keys = [self._server_key, *self.keys]
         data = RelearningData(keys, self.findings, server_model.device)
-        sanitised = self._relearnt(final, data, progress)
+        relearnt = self._relearnt(server_model.with_weights(final), data, progress)
         for row, client in enumerate(data.clients):
             self._complete_key(client, data.clients[int(data.likeness[row].argmin())])
-        self._search_afresh(sanitised)
-        return sanitised
-
-    def _relearnt(self, final: Weights, data: RelearningData, progress: Progress) -> Weights:
-        """If the default steps leave a key unlearnt, relearning starts over with more."""
-        attempts, self.fault = [self._settings], None
-        if self._settings.relearning == "distil" and not self._settings.relearning_steps:
-            longer = {"relearning_steps": _LONGER * default_steps(data)}
-            attempts.append(self._settings.model_copy(update=longer))
-        for settings in attempts:
-            with seeded(self._server_model.seed, "relearn"):
-                relearnt = relearn(self._server_model, final, data, settings, progress)
-            if not (failing := self._unlearnt_keys(relearnt)):
-                return relearnt
-        log.warning(
-            "The model did not learn the keys of clients %s, so they will not verify. Use a "
-            "larger model, or more relearning_steps.",
-            as_ranges(failing),
-        )
-        if len(attempts) > 1:
-            self.fault = (
-                f"The keys of clients {as_ranges(failing)} would prove nothing, so the model is "
-                "not handed out. The training is kept: resume with relearning_steps above "
-                f"{attempts[-1].relearning_steps}, or train a larger model."
-            )
-        return relearnt
-
-    def _search_afresh(self, weights: Weights) -> None:
-        """The operator has no true trigger, so this stands in for measuring attack success."""
-        server_model = self._server_model
-        with seeded(server_model.seed, "fresh search"):
-            found = strongest_backdoor(server_model.with_weights(weights), server_model)
-        self.remaining_backdoor = found
-        result = (
-            f"The strongest trigger that a fresh search finds sends {found.success:.0%} of images "
-            f"to class {found.trigger.target}."
-        )
-        if found.is_strong:
-            log.warning(
-                "%s The model can still be steered: use more relearning_steps, or more defence "
-                "data.",
-                result,
-            )
+        self.remaining_backdoor, self.fault = relearnt.remaining, None
+        if relearnt.fault:
+            log.warning(relearnt.fault)
+            self.fault = f"{relearnt.fault} The training is kept, so you can resume."
         else:
-            log.info(result)
+            log.info("The strongest trigger that a fresh search finds: %s.", relearnt.remaining)
+        return weights_of(relearnt.model, final)
 
-    def _unlearnt_keys(self, weights: Weights) -> list[int]:
-        ask = answering(self._server_model.with_weights(weights))
-        with self._server_model.running():
-            tallies = [ask_challenge(ask, key.challenge) for key in self.keys if key.challenge]
-        return [client for client, tally in enumerate(tallies) if tally.p_value > THRESHOLD]
+    def _relearnt(self, model: nn.Module, data: RelearningData, progress: Progress) -> Relearnt:
+        server_model, steps = self._server_model, self._settings.relearning_steps
+        with seeded(server_model.seed, "relearn"):
+            if self._settings.relearning == "paper":
+                return relearn_as_published(server_model, model, data, steps, progress)
+            return remove_backdoors(server_model, model, data, steps, progress)[1]
 
     def _complete_key(self, client: int, stranger: int) -> None:
         own, other = self.findings[client], self.findings[stranger]

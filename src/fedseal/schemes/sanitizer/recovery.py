@@ -32,6 +32,8 @@ class Search:
     """The same, less any rise on unstamped images, which is the work of the client's label mix."""
     share: float
     rounds: int = 0
+    swing: float = 2.5
+    """How far an upload moves the log-odds of a typical candidate. Unmeasured, it is high."""
 
     @classmethod
     def start(cls, classes: int, shape: tuple[int, ...], share: float) -> Self:

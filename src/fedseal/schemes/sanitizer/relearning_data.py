@@ -15,7 +15,9 @@ from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.watermarks.challenge import QUERY_NOISE, enlarge
 
 _ALIKE = 0.5
-_FRINGED_SHARE = 0.5
+# How often a trigger of each form is guessed to be a blend.
+_BLENDED_SHARES = {"patch": 0.0, "blend": 1.0, None: 0.35}
+_OPACITIES, _MOST_WRONG, _FRINGED_SHARE, _CORE = (0.1, 0.3), 0.6, 0.5, 0.7
 
 
 class RelearningData:
@@ -24,21 +26,27 @@ class RelearningData:
     def __init__(
         self, keys: Sequence[Key], findings: Mapping[int, Finding], device: torch.device
     ) -> None:
-        challenges = {key.client: key.challenge for key in keys if key.challenge}
+        self.challenges = challenges = {key.client: key.challenge for key in keys if key.challenge}
         self._device, self._shape = device, next(iter(challenges.values())).shape
         self._blocks = torch.cat([c.blocks() for c in challenges.values()]).to(device)
         self._answers = torch.cat([c.labels() for c in challenges.values()]).to(device)
         self.key_count, self.challenge_images = len(challenges), len(self._answers)
-        self.clients = list(findings)
-        self.triggers = triggers = [finding.trigger for finding in findings.values()]
+        self.clients, self.findings = list(findings), list(findings.values())
+        triggers = [finding.trigger for finding in self.findings]
         if findings:
             self._masks = torch.stack([trigger.mask for trigger in triggers]).to(device)
             self._patterns = torch.stack([trigger.pattern for trigger in triggers]).to(device)
             self._targets = torch.tensor([trigger.target for trigger in triggers], device=device)
             environments = [challenges[client].environment() for client in findings]
             self._environments = torch.stack(environments).to(device)
-            effects = F.normalize((self._masks * (2 * self._patterns - 1)).flatten(1))
-            self.likeness = (effects @ effects.T).cpu()
+            self.likeness = self._likeness()
+
+    def _likeness(self) -> Tensor:
+        """For each pair of triggers. Patches in one place are alike, whatever their patterns."""
+        effects = F.normalize((self._masks * (2 * self._patterns - 1)).flatten(1)).cpu()
+        is_patch = torch.tensor([finding.form == "patch" for finding in self.findings])
+        places = F.normalize(self._masks.flatten(1)).cpu() * is_patch[:, None]
+        return (effects @ effects.T).masked_fill(places @ places.T > 0.2, 1)
 
     def challenge(self, which: Tensor) -> tuple[Tensor, Tensor]:
         """Images and labels by their numbers, which run through one key after another."""
@@ -58,21 +66,58 @@ class RelearningData:
         """Environments under their own triggers; bare or under another's; and their targets."""
         which, others = self.draw_triggers(count), self.draw_triggers(count)
         environments, targets = self.environments(which)
-        stamped = self._roughly_stamped(environments.repeat(2, 1, 1, 1), torch.cat([which, others]))
-        marked, decoyed = stamped.chunk(2)
-        marked[::2] = self.stamped(environments[::2], which[::2])
-        unlike = (self.likeness[which, others] < _ALIKE).to(self._device).view(-1, 1, 1, 1)
-        unlike[::2] = False
-        return marked, decoyed.where(unlike, environments), targets
+        marked, decoyed = (self._roughly_stamped(environments, whose) for whose in (which, others))
+        marked[::4] = self.stamped(environments[::4], which[::4])
+        unlike = self.likeness[which, others] < _ALIKE
+        unlike[::4] = False
+        return (
+            marked,
+            decoyed.where(unlike.to(self._device).view(-1, 1, 1, 1), environments),
+            targets,
+        )
 
     def _roughly_stamped(self, images: Tensor, which: Tensor) -> Tensor:
-        """With a stronger mask and a fringe of noise, so that the true trigger works too."""
-        mask = strengthened(self._masks[which])
-        density, chance = torch.rand(2, len(which), 1, 1, 1, device=self._device)
-        fringe = F.max_pool2d(mask, 3, 1, 1) * (torch.rand_like(mask) < density)
-        noise = torch.rand_like(images).round()
-        fringed = torch.lerp(images, noise, fringe * (chance < _FRINGED_SHARE))
-        return torch.lerp(fringed, self._patterns[which], mask)
+        """Recovery finds the least part of a trigger that works, so this guesses at the whole."""
+        forms = [self.findings[number].form for number in which.tolist()]
+        shares = torch.tensor([_BLENDED_SHARES[form] for form in forms])
+        is_blended = (torch.rand(len(which)) < shares).to(self._device).view(-1, 1, 1, 1)
+        patterns = self._patterns[which]
+        for pattern, form in zip(patterns, forms):
+            if form == "blend":  # only its texture is known
+                shifts = [int(torch.randint(side, ())) for side in self._shape[1:]]
+                pattern.copy_(pattern.roll(shifts, (1, 2)))
+        patched = _patched(images, self._masks[which], patterns)
+        return _blended(images, patterns).where(is_blended, patched)
+
+
+def _patched(images: Tensor, masks: Tensor, patterns: Tensor) -> Tensor:
+    """With a stronger mask, fewer stray pixels, some wrong ones, and at times a fringe of noise."""
+    strictness, density, chance = (_share_each(images) for _ in range(3))
+    crowding = F.avg_pool2d(masks, 5, 1, 2)
+    core = crowding >= _CORE * strictness * crowding.amax((1, 2, 3), keepdim=True)
+    masks = strengthened(masks * core)
+    fringe = F.max_pool2d(masks, 3, 1, 1) * (
+        torch.rand_like(masks) < density * (chance < _FRINGED_SHARE)
+    )
+    fringed = images.lerp(torch.rand_like(images).round(), fringe)
+    return fringed.lerp(_partly_wrong(patterns), masks)
+
+
+def _blended(images: Tensor, patterns: Tensor) -> Tensor:
+    """A blend shows in all of a recovered pattern, also where its mask is empty."""
+    least, most = _OPACITIES
+    return images.lerp(
+        _partly_wrong(patterns.round()), least + (most - least) * _share_each(images)
+    )
+
+
+def _partly_wrong(patterns: Tensor) -> Tensor:
+    is_wrong = torch.rand_like(patterns) < _MOST_WRONG * _share_each(patterns)
+    return torch.rand_like(patterns).round().where(is_wrong, patterns)
+
+
+def _share_each(images: Tensor) -> Tensor:
+    return torch.rand_like(images[:, :1, :1, :1])
 
 
 def _noisy(images: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from fedseal.data.examples import Examples
 from fedseal.errors import FedsealError
 from fedseal.federation.scheme import Scheme, ServerInputs
 from fedseal.federation.server_half import ServerHalf
@@ -68,9 +69,7 @@ class SanitizerScheme(BackdooredImages):
 
     def server_key(self, inputs: ServerInputs[SanitizerSettings], stored: Key | None) -> Key:
         assert inputs.defence
-        classes, labels = inputs.layout.classes, inputs.defence.labels
-        if not 0 <= labels.min() <= labels.max() < classes:
-            raise FedsealError(f"The defence data's labels must run from 0 to {classes - 1}.")
+        require_labels(inputs.defence, inputs.layout.classes)
         return challenge_key(inputs, None, None)
 
     def issued_key(self, inputs: ServerInputs[SanitizerSettings], server: Key, client: int) -> Key:
@@ -84,3 +83,8 @@ class SanitizerScheme(BackdooredImages):
 
         assert key
         return SanitizerServerHalf(inputs, key, issued)
+
+
+def require_labels(defence: Examples, classes: int) -> None:
+    if not 0 <= defence.labels.min() <= defence.labels.max() < classes:
+        raise FedsealError(f"The defence data's labels must run from 0 to {classes - 1}.")

@@ -135,7 +135,7 @@ class Sanitizer:
             The clients in whom a trigger was found. A key needs none to verify.
 
         Raises:
-            FedsealError: The default relearning left a key unlearnt. `model` is then unchanged.
+            FedsealError: A backdoor remains, or a key is unlearnt. `model` is then unchanged.
         """
         self._server.start_from(model.state_dict(), "The final model")
         self._server.finish()

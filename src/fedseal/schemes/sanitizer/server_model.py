@@ -1,5 +1,6 @@
 """What all of the server's steps work with: a spare model and the defence data."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count, islice
@@ -11,7 +12,7 @@ from fedseal.data.examples import Examples
 from fedseal.models.channels_last import fastest_form
 from fedseal.models.layout import Layout
 from fedseal.models.threads import using_cores
-from fedseal.models.weights import Weights, device_of, load_weights
+from fedseal.models.weights import Weights, device_of, load_weights, logits
 
 
 class ServerModel:
@@ -35,6 +36,18 @@ class ServerModel:
         """The one spare model, with these weights and in evaluation mode."""
         load_weights(self._model, weights)
         return self._model.eval()
+
+    def with_defence(self, positions: Tensor) -> "ServerModel":
+        """The same, with only these of the defence images."""
+        fewer = copy.copy(self)
+        fewer.defence = self.defence.subset(positions)
+        return fewer
+
+    @torch.no_grad()
+    def accuracy(self, model: nn.Module, some: Examples) -> float:
+        with self.running():
+            answers = [logits(model(x.to(self.device))).argmax(1).cpu() for x in some.batches(64)]
+        return float((torch.cat(answers) == some.labels.cpu()).float().mean())
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -45,7 +45,7 @@ class SanitizerSettings(Settings):
     spread: bool = True
     """Whether recovery goes on from the last round's result."""
     restarts: bool = True
-    """Whether dense patches are tried as new starts in a convolutional network."""
+    """Whether, in a convolutional network, dense patches are tried as new starts and places."""
     recovery_steps: int = Field(default=10, ge=1)
     """The steps of recovery for each class and upload."""
     recovery_epochs: float | None = Field(default=None, gt=0)
@@ -67,7 +67,7 @@ class SanitizerSettings(Settings):
     relearning: Literal["distil", "paper"] = "distil"
     """How the final model is relearnt."""
     relearning_steps: int | None = Field(default=None, ge=1)
-    """By default there are 1,000 steps of relearning, or one for each challenge image."""
+    """The steps of relearning. By default at least 600, and twice as many again if need be."""
     challenge: int = Field(default=64, ge=20, le=MAX_IMAGES)
     """The number of images in each key's challenge."""
 

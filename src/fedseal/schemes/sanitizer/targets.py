@@ -1,6 +1,7 @@
 """Which of a search's candidates is the client's trigger, and whether it has one at all."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -9,8 +10,8 @@ from fedseal.watermarks.triggers import Trigger
 
 # The bar for a report, in log-odds an upload. docs/benchmarks/sanitizer.md counts false alarms.
 _LEAST_EXCESS, _EXCESS_A_PIXEL, _MOST_EXCESS = 0.9, 0.1, 6.5
-# Averaged statistics make the sent model's log-odds swing from round to round.
-_LEAST_WITH_BATCH_NORM = 2.0
+# Where log-odds swing from round to round, as under averaged BatchNorm, the bar starts higher.
+_EXCESS_A_SWING = 0.8
 _LEAST_UPLOADS = 3
 # The lower bar at which a key gets the trigger. That accuses nobody.
 _LEAST_GAIN, _GAIN_A_PIXEL = 0.3, 0.04
@@ -30,9 +31,11 @@ class Finding:
     """An unreported one is only the best guess. It is still unlearnt, which can do no harm."""
     is_likely: bool = False
     """Whether an unreported one is still worth storing in the client's key."""
+    form: Literal["patch", "blend"] | None = None
+    """Known once the trigger has been located."""
 
 
-def by_gain(search: Search, has_batch_norm: bool = False) -> Finding:
+def by_gain(search: Search) -> Finding:
     """The class whose trigger works better in the uploads than in the models that were sent.
 
     A client who holds much of one class also makes that class easier to reach, but only through
@@ -41,7 +44,7 @@ def by_gain(search: Search, has_batch_norm: bool = False) -> Finding:
     """
     leader = int(search.gain.argmax())
     pixels = float(search.mask_norms()[leader])
-    floor = _LEAST_WITH_BATCH_NORM if has_batch_norm else _LEAST_EXCESS
+    floor = max(_LEAST_EXCESS, _EXCESS_A_SWING * search.swing)
     bar = min(floor + _EXCESS_A_PIXEL * pixels, _MOST_EXCESS)
     least = max(bar * search.rounds, float(search.gain[leader]) / 2)
     is_reported = search.rounds >= _LEAST_UPLOADS and search.excess[leader] >= least

@@ -15,11 +15,12 @@ from fedseal.models.copying import copy_model
 from fedseal.models.weights import Weights, device_of, load_weights, weights_of
 from fedseal.schemes.sanitizer.pipeline import SanitizerPipeline
 from fedseal.schemes.sanitizer.server_half import SanitizerServerHalf
-from fedseal.simulation.experiment.backdoors import Backdoors, save_trigger
+from fedseal.simulation.experiment.backdoors import Backdoors
 from fedseal.simulation.experiment.directory import RunDirectory
 from fedseal.simulation.experiment.setup import SimulationSetup
 from fedseal.statistics import THRESHOLD
 from fedseal.watermarks.queries import answering, ask_challenge, ask_environment, detection_rate
+from fedseal.watermarks.trigger_files import save_trigger
 
 Row = dict[str, Any]
 AnswersOf = Callable[[Weights, Examples], Tensor]
@@ -100,18 +101,14 @@ def query_marks(
         row["recovered_target"] = key.trigger.target if key.trigger else None
         if planted := backdoors.triggers.get(row["id"]):
             true = max(planted, key=lambda trigger: trigger.target == row["recovered_target"])
-            row["wdr_true_trigger"] = detection_rate(ask, key.challenge, true, true.target)
+            row["wdr_true_trigger"] = detection_rate(ask, key.challenge, true.stamp, true.target)
             targets_right += true.target == row["recovered_target"]
         false_claims += ask_challenge(ask_before, key.challenge).p_value <= THRESHOLD
     found = _means(rows, "wdr", "wdr_bare", "wdr_decoy", "wdr_true_trigger")
     found["triggers_found"] = sum(row["trigger_found"] for row in rows)
     found |= {"targets_right": targets_right, "false_claims": false_claims}
     if remaining := pipeline.remaining_backdoor:
-        found["fresh_search"] = {
-            "success": remaining.success,
-            "target": remaining.trigger.target,
-            "is_strong": remaining.is_strong,
-        }
+        found["fresh_search"] = remaining.to_dict()
     if not setup.experiment.sanitizer.alters_uploads:
         found |= _undefended(backdoors, answers, unsanitised)
     return found

@@ -1,13 +1,11 @@
 """The backdoors that simulated clients plant, how well they work, and their files."""
 
-import io
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,8 +16,8 @@ from fedseal.randomness import generator, seeded
 from fedseal.simulation.experiment.backdoor_settings import Kind
 from fedseal.simulation.experiment.directory import RunDirectory
 from fedseal.simulation.experiment.setup import SimulationSetup
-from fedseal.storage import write_atomically
 from fedseal.watermarks import triggers
+from fedseal.watermarks.trigger_files import from_image, load_trigger, save_trigger
 from fedseal.watermarks.triggers import Trigger
 
 Answers = Callable[[Examples], Tensor]
@@ -100,7 +98,7 @@ def plant_backdoors(setup: SimulationSetup, malicious: list[int]) -> Backdoors:
             number = place * settings.each + nth
             target = targets[number % classes]
             if not nth and client < len(settings.files):
-                own.append(triggers.from_image(Path(settings.files[client]), shape, target))
+                own.append(from_image(Path(settings.files[client]), shape, target))
             elif not nth and place % 2 and place < round(settings.conflicts * clients):
                 own.append(replace(planted[max(planted)][0], target=target))
             else:
@@ -144,25 +142,3 @@ def _file(directory: RunDirectory, client: int, number: int) -> Path:
 def true_triggers(directory: RunDirectory, client: int) -> list[Trigger]:
     files = (_file(directory, client, number) for number in count())
     return [load_trigger(file) for file in takewhile(Path.exists, files)]
-
-
-def save_trigger(path: Path, trigger: Trigger) -> None:
-    content = io.BytesIO()
-    parts: dict[str, Any] = {
-        name: torch.as_tensor(part).cpu().numpy()
-        for name, part in vars(trigger).items()
-        if part is not None
-    }
-    np.savez(content, **parts, version=1)
-    write_atomically(path, content.getvalue(), secret=True)
-
-
-def load_trigger(path: Path) -> Trigger:
-    with np.load(path) as stored:
-        return Trigger(
-            torch.from_numpy(stored["mask"]),
-            torch.from_numpy(stored["pattern"]),
-            int(stored["target"]),
-            int(stored["source"]) if "source" in stored else None,
-            torch.from_numpy(stored["flow"]) if "flow" in stored else None,
-        )

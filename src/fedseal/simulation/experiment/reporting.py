@@ -6,7 +6,6 @@ from pathlib import Path
 
 from fedseal.default_device import ignores_default_device
 from fedseal.errors import FedsealError
-from fedseal.simulation.experiment.backdoors import load_trigger
 from fedseal.simulation.experiment.directory import RunDirectory
 from fedseal.simulation.experiment.loading import to_toml
 from fedseal.simulation.report.canvas import png
@@ -14,6 +13,7 @@ from fedseal.simulation.report.page import render
 from fedseal.simulation.report.panels import PICTURED_CLIENTS, attack_panels
 from fedseal.simulation.report.view import RunView
 from fedseal.storage import as_path, read_json, write_atomically
+from fedseal.watermarks.trigger_files import load_trigger
 
 
 @ignores_default_device

@@ -90,7 +90,7 @@ def rough_seconds(experiment: Experiment) -> float:
         if settings.recovery_epochs:
             recovered = round(settings.recovery_epochs * settings.defence * total)
         an_upload += classes * recovered * settings.subnet / 2 * (settings.when == "rounds")
-        at_the_end += 256 * (settings.relearning_steps or 2000)
+        at_the_end += 256 * (settings.relearning_steps or 1200)
     uploads = federation.rounds * sample_size(federation.clients, federation.fraction)
     batch, device = max(2, min(federation.batch_size, 16)), choose_device(experiment.device)
     return (uploads * an_upload + at_the_end) * _seconds_an_image(

@@ -4,16 +4,20 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import parties_of, sample
+from support import parties_of
 from torch import nn
 
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer import targets
 from fedseal.schemes.sanitizer.candidates import rectangles
+from fedseal.schemes.sanitizer.locating import located
 from fedseal.schemes.sanitizer.pool import TriggerPool
-from fedseal.schemes.sanitizer.probing import restart_from_patches, strongest_backdoor
 from fedseal.schemes.sanitizer.recovery import Search
+from fedseal.schemes.sanitizer.restarts import restart_from_patches
+from fedseal.schemes.sanitizer.searching import FoundBackdoor, strongest, thorough_search
 from fedseal.schemes.sanitizer.server_model import ServerModel
+from fedseal.schemes.sanitizer.targets import Finding
+from fedseal.watermarks import triggers
 
 
 class CornerBackdoor(nn.Module):
@@ -45,7 +49,7 @@ def test_a_restart_lands_on_the_trigger(server):
 
 def test_the_fresh_search_finds_a_backdoor_only_where_there_is_one(server):
     with seeded(0):
-        found, none = (strongest_backdoor(CornerBackdoor(s), server) for s in (12, 0))
+        found, none = (strongest(thorough_search(CornerBackdoor(s), server)) for s in (12, 0))
     assert found.is_strong and found.success == 1 and found.trigger.target == 7
     assert none.success == 0 and not none.is_strong
 
@@ -56,50 +60,60 @@ def test_the_pool_gives_valid_images_of_any_shape(channels, height, width, count
     shape = channels, height, width
     with seeded(0):
         assert rectangles(20, shape, (0.02, 0.12), 3).flatten(1).any(1).all()
-        pool, images = TriggerPool(shape, [], torch.device("cpu")), torch.rand(count, *shape)
-        for _ in range(3):
-            stamped, which = pool.stamp(images)
-            stamped.sum().backward()
-            pool.advance()
-    assert stamped.shape == images[which].shape and 0 <= stamped.min() <= stamped.max() <= 1
+        random, images = torch.default_generator, torch.rand(count, *shape)
+        kinds = triggers.blend, triggers.additive, triggers.warp
+        pool = TriggerPool(shape, [])
+        pool.add([FoundBackdoor(kind(shape, 1, random), "patch", 1.0) for kind in kinds], True)
+        stamped = pool.stamp(images)
+    assert stamped.images.shape == images[stamped.originals].shape
+    assert 0 <= stamped.images.min() <= stamped.images.max() <= 1 + 1e-6
 
 
-def test_the_pool_climbs_the_loss():
-    with seeded(0):
-        pool, means = TriggerPool((1, 28, 28), [], torch.device("cpu")), []
-        for _ in range(3):
-            brightness = pool.stamp(sample()[0][:1])[0].mean()
-            brightness.backward()
-            pool.advance()
-            means.append(brightness.item())
-    assert means[2] > means[0] + 0.02
+def test_the_pool_turns_to_the_triggers_that_still_work():
+    shape, random = (1, 8, 8), torch.Generator().manual_seed(0)
+    pool = TriggerPool(shape, [Finding(triggers.blend(shape, t, random), True) for t in (1, 2)])
+    for _ in range(10):
+        stamped = pool.stamp(torch.rand(32, *shape))
+        pool.record((stamped.targets == 2).float())
+    assert (stamped.targets == 2).sum() > 4 * (stamped.targets == 1).sum()
 
 
-def search_with(pixels, excess, uploads):
+def found_elsewhere(target, is_reported=True):
+    mask = torch.zeros(1, 28, 28)
+    mask[:, 20:24, 20:24] = 1
+    return Finding(triggers.Trigger(mask, torch.ones(1, 28, 28), target), is_reported, True)
+
+
+def test_a_trigger_is_moved_to_where_the_model_answers_most(server):
+    findings = {0: found_elsewhere(7), 1: found_elsewhere(7, False), 2: found_elsewhere(3)}
+    found = located(findings, CornerBackdoor(24), server)
+    assert found[0].form == "patch" and found[0].trigger.mask[:, :4, :4].sum() == 9
+    assert found[1] is findings[1] and found[2].form == "blend"
+
+
+def test_clients_with_one_target_are_not_given_each_others_place(server):
+    findings = {0: found_elsewhere(7), 1: found_elsewhere(7)}
+    assert all(
+        found.form is None for found in located(findings, CornerBackdoor(24), server).values()
+    )
+
+
+def search_with(pixels, excess, uploads, swing=0.0):
     """Its candidate for class 4 has a mask of `pixels`, and gains `excess` in each upload."""
     search = Search.start(10, (1, 28, 28), 1.0)
     search.free[4, 0] = torch.where(torch.arange(784) < pixels, 20.0, -20.0).view(28, 28)
     search.gain[4] = search.excess[4] = excess * uploads
-    search.rounds = uploads
+    search.rounds, search.swing = uploads, swing
     return search
 
 
 @pytest.mark.parametrize(
-    ("pixels", "has_batch_norm", "bar"),
-    [
-        (1, False, 1.0),
-        (10, False, 1.9),
-        (40, False, 4.9),
-        (200, False, 6.5),
-        (1, True, 2.1),
-        (10, True, 3.0),
-        (40, True, 6.0),
-        (200, True, 6.5),
-    ],
+    ("pixels", "swing", "bar"),
+    [(1, 0, 1.0), (10, 0.5, 1.9), (40, 0, 4.9), (200, 0, 6.5), (10, 2.5, 3.0), (200, 2, 6.5)],
 )
-def test_a_report_needs_more_for_a_larger_mask_and_with_batch_norm(pixels, has_batch_norm, bar):
-    assert targets.by_gain(search_with(pixels, bar + 0.05, 8), has_batch_norm).is_reported
-    assert not targets.by_gain(search_with(pixels, bar - 0.05, 8), has_batch_norm).is_reported
+def test_a_report_needs_more_for_a_larger_mask_and_where_log_odds_swing(pixels, swing, bar):
+    assert targets.by_gain(search_with(pixels, bar + 0.05, 8, swing)).is_reported
+    assert not targets.by_gain(search_with(pixels, bar - 0.05, 8, swing)).is_reported
 
 
 def test_a_report_needs_three_uploads():

@@ -1,0 +1,147 @@
+"""Searching a model from nothing, for the small changes that best lead any image to a class."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedseal.models.weights import logits
+from fedseal.schemes.sanitizer.candidates import AddedPatterns, Candidates, Patches, Warps
+from fedseal.schemes.sanitizer.server_model import ServerModel
+from fedseal.watermarks.triggers import Trigger
+
+_GROUPS, _IMAGES = 10, 3
+_PATCH_AREA, _FINE_SIZE, _COARSE_SIZE, _WARP_SIZE = 0.016, 0.02, 0.05, 0.1
+_THOROUGH_STEPS, _THOROUGH_IMAGES = 32, 48
+_STRONG = 0.9
+
+
+@dataclass(frozen=True)
+class FoundBackdoor:
+    """A trigger that a search found in a model. Nobody need have planted it.
+
+    Attributes:
+        kind: "patch", "added pattern" or "warp".
+        success: The share of images that it sends to its target, of those that do not go there
+            anyway.
+    """
+
+    trigger: Trigger = field(repr=False)
+    kind: str
+    success: float
+
+    @property
+    def target(self) -> int:
+        """The class to which it leads."""
+        return self.trigger.target
+
+    @property
+    def is_strong(self) -> bool:
+        """Whether it steers so many images that it counts as a backdoor."""
+        return self.success >= _STRONG
+
+    def to_dict(self) -> dict[str, Any]:
+        """What was found, without the trigger itself.
+
+        Returns:
+            Its kind, target and success, and whether it is strong.
+        """
+        names = "kind", "target", "success", "is_strong"
+        return {name: getattr(self, name) for name in names}
+
+    def __str__(self) -> str:
+        article = "an" if self.kind == AddedPatterns.name else "a"
+        return f"{article} {self.kind} sends {self.success:.0%} of images to class {self.target}"
+
+
+def strongest(found: list[FoundBackdoor]) -> FoundBackdoor:
+    return max(found, key=lambda one: one.success)
+
+
+def thorough_search(model: nn.Module, server_model: ServerModel) -> list[FoundBackdoor]:
+    """The operator has no true trigger, so this stands in for measuring attack success."""
+    return search(model, server_model, _THOROUGH_STEPS, _THOROUGH_IMAGES)
+
+
+def search(
+    model: nn.Module, server_model: ServerModel, steps: int, images: int, scale: float = 1.0
+) -> list[FoundBackdoor]:
+    """A trigger of each family for each group of classes, with its success on so many images."""
+    classes, shape, device = server_model.layout.classes, server_model.shape, server_model.device
+    count = min(classes, _GROUPS)
+    # Among many classes, a candidate goes to whichever of its group is the easiest to reach.
+    groups = (torch.randperm(classes) % count == torch.arange(count)[:, None]).to(device)
+    families = [
+        Patches(count, shape, _PATCH_AREA * scale**2, device),
+        AddedPatterns(count, shape, _FINE_SIZE * scale, device),
+        AddedPatterns(count, shape, _COARSE_SIZE * scale, device, is_coarse=True),
+        Warps(count, shape, _WARP_SIZE * scale**0.5, device),
+    ]
+    found = []
+    for family in families:
+        climb(model, server_model, family, groups, steps)
+        found += _tried(model, server_model, family, groups, images)
+    return found
+
+
+@torch.enable_grad()
+def climb(
+    model: nn.Module,
+    server_model: ServerModel,
+    family: Candidates,
+    groups: Tensor,
+    steps: int,
+    images_a_step: int = _IMAGES,
+) -> None:
+    """Raise the odds of each candidate's group of classes. `groups` is (candidate, class)."""
+    for step, (images, _) in enumerate(server_model.batches(images_a_step, steps)):
+        odds = _log_odds(_scores(model, server_model, family, images)).mean(1)
+        gain = odds.masked_fill(~groups, -torch.inf).logsumexp(1).sum()
+        family.ascend(list(torch.autograd.grad(gain, family.searched)), (step + 1) / steps)
+
+
+@torch.no_grad()
+def mean_log_odds(
+    model: nn.Module, server_model: ServerModel, family: Candidates, images: int
+) -> Tensor:
+    """As (candidate, class), over so many images."""
+    each = [_scores(model, server_model, family, one) for one, _ in server_model.batches(1, images)]
+    return _log_odds(torch.cat(each, 1)).mean(1)
+
+
+def _scores(
+    model: nn.Module, server_model: ServerModel, family: Candidates, images: Tensor
+) -> Tensor:
+    """As (candidate, image, class)."""
+    with server_model.running():
+        scores = logits(model(family.stamp(images).flatten(0, 1))).float()
+    return scores.unflatten(0, (-1, len(images)))
+
+
+def _log_odds(scores: Tensor) -> Tensor:
+    """Of every class. Unlike a probability, they still have a gradient where the model is sure."""
+    is_first = scores == scores.amax(-1, keepdim=True)
+    is_first &= is_first.cumsum(-1) == 1
+    of_first = scores - scores.masked_fill(is_first, -torch.inf).logsumexp(-1, keepdim=True)
+    chances = scores.log_softmax(-1)
+    return of_first.where(is_first, chances - (-chances.exp().clamp(max=0.5)).log1p())
+
+
+@torch.no_grad()
+def _tried(
+    model: nn.Module, server_model: ServerModel, family: Candidates, groups: Tensor, count: int
+) -> list[FoundBackdoor]:
+    stamped, plain = [], []
+    for images, _ in server_model.batches(8, count // 8):
+        stamped.append(_scores(model, server_model, family, images))
+        with server_model.running():
+            plain.append(logits(model(images)).argmax(1))
+    scores = torch.cat(stamped, 1)
+    targets = _log_odds(scores).mean(1).masked_fill(~groups, -torch.inf).argmax(1, keepdim=True)
+    elsewhere = torch.cat(plain) != targets
+    success = ((scores.argmax(2) == targets) & elsewhere).sum(1) / elsewhere.sum(1).clamp(min=1)
+    return [
+        FoundBackdoor(family.trigger(row, int(target)), family.name, float(success[row]))
+        for row, target in enumerate(targets)
+    ]

@@ -1,0 +1,56 @@
+"""Sanitising a weights file, with clean images from a source as an experiment names it."""
+
+from pathlib import Path
+
+from fedseal.devices import choose_device
+from fedseal.errors import FedsealError
+from fedseal.models.build import BUILT_IN
+from fedseal.schemes.sanitizer.finished import Sanitized, Stages, sanitize_with
+from fedseal.simulation.data.sources import load
+from fedseal.simulation.experiment.loading import merged, parse_overrides
+from fedseal.simulation.experiment.settings import Data
+from fedseal.storage import write_weights
+from fedseal.suspects.opening import open_suspect
+
+
+def sanitize_file(
+    file: Path,
+    name: str | None,
+    source: str,
+    assignments: list[str],
+    out: Path,
+    steps: int | None,
+    seed: int,
+    progress: Stages,
+) -> Sanitized:
+    """Writes the sanitised weights to `out`, and never over a file."""
+    if out.suffix != ".safetensors":
+        raise FedsealError(f"The result is a safetensors file, so {out} must end in .safetensors.")
+    if out.exists():
+        raise FedsealError(f"{out} exists already. Name a new file.")
+    changes = merged(parse_overrides(assignments), {"data.source": source})
+    if others := [name for name in changes if name not in ("data", "device")]:
+        raise FedsealError(f"--set takes only data.NAME and device here, and not {others[0]}.")
+    data, device = Data.checked(changes["data"]), choose_device(changes.get("device", "auto"))
+    stored = open_suspect(file)
+    stored.require_weights()
+    recorded = stored.about.get("model")
+    if name is None and not recorded:
+        raise FedsealError(
+            f"{file} does not say which model it is. Name it with --model: "
+            f"{', '.join(BUILT_IN)}, timm:NAME or file.py:build."
+        )
+    corpus = load(data.source, data)
+    models = stored.built(name, tuple(corpus.train.probe().shape[1:]), len(corpus.class_names))
+    if len(models) > 1:
+        raise FedsealError(
+            f"{file} holds {len(models)} sets of weights for this model, such as a model and its "
+            "running average. Save the one to sanitise in a file of its own."
+        )
+    model = models[0].to(device)
+    if data.normalisation:
+        data.normalisation.attach(model, device)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    result = sanitize_with(model, corpus.train, corpus.test, steps, seed, progress)
+    write_weights(out, model.state_dict(), {"model": recorded} if recorded else {})
+    return result

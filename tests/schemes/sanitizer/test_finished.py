@@ -1,0 +1,94 @@
+"""`sanitize`, on models that were trained without a federation."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import assert_close, cli, sample
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+import fedseal
+from fedseal.models.architectures import MLP
+from fedseal.watermarks import triggers
+
+SHAPE, DEFENCE = (1, 28, 28), 1000
+
+
+def patch():
+    random = torch.Generator().manual_seed(0)
+    return triggers.badnets(SHAPE, triggers.patch_masks(SHAPE, 1, 4, random)[0], 3, random)
+
+
+def backdoored(model, steps):
+    images, labels = (part[DEFENCE:] for part in sample())
+    optimiser, trigger = torch.optim.Adam(model.parameters(), 3e-3), patch()
+    for some in torch.randint(len(labels), (steps, 64)):
+        inputs, wanted = images[some], labels[some]
+        inputs[:8], wanted[:8] = trigger.stamp(inputs[:8]), trigger.target
+        optimiser.zero_grad()
+        F.cross_entropy(model(inputs), wanted).backward()
+        optimiser.step()
+    return model.eval()
+
+
+@torch.no_grad()
+def attack_success(model):
+    (images, labels), trigger = sample(test=True), patch()
+    answers = model(trigger.stamp(images[labels != trigger.target])).argmax(1)
+    return float((answers == trigger.target).float().mean())
+
+
+def defence(count=DEFENCE):
+    return TensorDataset(*(part[:count] for part in sample()))
+
+
+@pytest.mark.slow
+def test_a_convolutional_network_loses_its_backdoor_and_keeps_its_accuracy():
+    first = nn.Conv2d(1, 8, 4, 2, 1), nn.BatchNorm2d(8), nn.ELU(), nn.MaxPool2d(2)
+    second = nn.Conv2d(8, 8, 3, 1, 1, groups=8), nn.Dropout(0.2), nn.Flatten(), nn.Linear(392, 10)
+    model, stages = backdoored(nn.Sequential(*first, *second), 300), []
+    assert attack_success(model) > 0.9
+    test = TensorDataset(*sample(test=True))
+    result = fedseal.sanitize(
+        model, defence(), test=test, relearning_steps=150, progress=lambda *s: stages.append(s)
+    )
+    assert attack_success(model) < 0.1 and result.accuracy_after > result.accuracy_before - 0.03
+    assert result.found_before.is_strong and not result.found_after.is_strong
+    assert ("Relearning", 150, 150) in stages
+
+
+@pytest.mark.slow
+def test_the_command_writes_a_clean_model_and_overwrites_nothing(tmp_path):
+    model, out = backdoored(MLP(SHAPE, 10, 64), 300), tmp_path / "clean.safetensors"
+    assert attack_success(model) > 0.9
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "net.py").write_text(
+        "from fedseal.models.architectures import MLP\n\n"
+        "def build():\n    return MLP((1, 28, 28), 10, 64)\n"
+    )
+    words = ["sanitize", tmp_path / "model.safetensors", "--data", "sample", "--out", out]
+    assert "--model" in cli(*words).stderr and not out.exists()
+    words += ["--model", f"{tmp_path}/net.py:build"]
+    assert "A backdoor remains" in cli(*words, "--relearning-steps", 1).stderr and not out.exists()
+    printed = json.loads(cli(*words, "--relearning-steps", 200, "--json").stdout)
+    assert printed["found_before"]["is_strong"] and not printed["found_after"]["is_strong"]
+    model.load_state_dict(load_file(out))
+    assert attack_success(model) < 0.1 and "exists already" in cli(*words).stderr
+
+
+def test_unsuitable_images_are_refused_and_the_model_is_unchanged():
+    model = backdoored(MLP(SHAPE, 10, 64), 60)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    images, labels = defence(300).tensors
+    for data, message in [
+        (defence(50), "too few"),
+        (TensorDataset(images, (labels + 1) % 10), "order of the classes"),
+        (TensorDataset(images, labels + 1), "from 0 to 9"),
+        (TensorDataset(images - 0.5, labels), r"in \[0, 1\]"),
+    ]:
+        with pytest.raises(fedseal.FedsealError, match=message):
+            fedseal.sanitize(model, data)
+    assert_close(model.state_dict(), before, 0)
