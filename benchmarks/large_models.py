@@ -10,16 +10,12 @@ import math
 import os
 import shutil
 import sys
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from fedseal.fingerprints.offsets import CHUNK, NoiseStream
 from fedseal.fingerprints.writing import WritableFolder
-from fedseal.formats.files.safetensors_file import open_tensors, write_tensors
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from large_support import clocks, llama_shapes, measured, write_model
@@ -35,13 +31,12 @@ RECIPIENTS = 1000
 def report(work, times, memory=None):
     shown = "" if memory is None else f"{memory / 1e6:,.0f} MB"
     print(f"| {work} | {times[0]:.1f} s | {times[1]:.1f} s | {shown} |", flush=True)
-    return np.array(times)
 
 
 def timed(work, function, *arguments):
     began = clocks()
     function(*arguments)
-    return report(work, clocks() - began)
+    report(work, clocks() - began)
 
 
 def run(work, *command, says):
@@ -67,67 +62,45 @@ def add_recipients(keys, count):
             keeper.add_copy(model, f"member-{number}")
 
 
-def measure_issuing(model, values, keys, leak):
-    """The model is deleted on the way. So the plain copy is of the leak, which has its size."""
-    command = "issue", model, "--to", leak.name, "--keys", keys, "--out", leak.parent
-    since = run("issue", *command, says=leak.name)
-    copy = report("Of that, the recipient's copy", since["Writing copies (million weights)"])
-    shutil.rmtree(model)
-    plain = timed("Copying the files", shutil.copytree, leak, model)
-    shutil.rmtree(model)
-    plain += timed("Generating the noise", generate_noise, values)
-    for work, times in [("The whole issue", since["the start"]), ("The copy", copy)]:
-        cpu, wall = times / plain
-        print(f"{work} takes {cpu:.2f} times the noise and the plain copy ({wall:.2f} elapsed).")
+def measure_issue(work, model, keys, copy):
+    command = "issue", model, "--to", copy.name, "--keys", keys, "--out", copy.parent
+    since = run(work, *command, says=copy.name)
+    report("Of that, the recipient's copy", since["Writing copies (million weights)"])
 
 
-def measure_dispute(leak, keys, claim, form=""):
-    run(f"trace{form}", "trace", leak, "--keys", keys, says="TRACED to 1")
-    run(f"claim{form}", "claim", leak, "--keys", keys, "--out", claim, says="is conclusive")
-    run(f"judge{form}", "judge", claim, "--suspect", leak, says="VERIFIED:")
+def measure_further_copy(values, keys, leak, spare):
+    """Both copies follow a deletion, because writing into fresh memory can cost far more."""
+    shutil.rmtree(spare)
+    timed("Copying the files", shutil.copytree, leak, spare)
+    timed("Generating the noise", generate_noise, values)
+    shutil.rmtree(spare)
+    (unmarked,) = keys.glob("models/*.safetensors")
+    measure_issue("issue, to a further recipient", unmarked, keys, spare / "north")
+    shutil.rmtree(spare)
+
+
+def measure_dispute(leak, keys, claim):
+    run("trace", "trace", leak, "--keys", keys, says="TRACED to 1")
+    run("claim", "claim", leak, "--keys", keys, "--out", claim, says="is conclusive")
+    run("judge", "judge", claim, "--suspect", leak, says="VERIFIED:")
     print(f"The claim has {claim.stat().st_size / 1e6:.1f} MB.", flush=True)
-
-
-def permute_stream(leak, folder, width):
-    """A disguise that changes the place of every weight."""
-    order = torch.randperm(width, generator=torch.Generator().manual_seed(0))
-
-    def permuted(weights, name):
-        writes_to_stream = name.endswith(("o_proj.weight", "down_proj.weight"))
-        return weights[name][order] if writes_to_stream else weights[name][..., order]
-
-    shutil.copytree(leak, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    for shard in leak.glob("*.safetensors"):
-        weights, metadata = open_tensors(shard)
-        entries = {
-            name: replace(entry, read=partial(permuted, weights, name), read_range=None)
-            for name, entry in weights.entries.items()
-        }
-        with (folder / shard.name).open("wb") as file:
-            write_tensors(file, entries, metadata)
-    return folder
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", choices=SIZES, help="in billions of weights")
     parser.add_argument("folder", type=Path, help="a new one. The keeper and a copy stay in it")
-    parser.add_argument("--disguised", action="store_true", help="also trace a permuted copy")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
     folder, shapes = options.folder, SIZES[options.size]
     keys, leak = folder / "keys", folder / "out/south"
     folder.mkdir(parents=True)
     values = sum(map(math.prod, shapes.values()))
     print(f"{values:,} weights", flush=True)
     model = write_model(folder / "model", shapes)
-    measure_issuing(model, values, keys, leak)
+    measure_issue("issue, to the first recipient", model, keys, leak)
+    measure_further_copy(values, keys, leak, model)
     add_recipients(keys, RECIPIENTS)
     measure_dispute(leak, keys, folder / "leak.claim")
     (unmarked,) = keys.glob("models/*.safetensors")
     run("trace of the unmarked model", "trace", unmarked, "--keys", keys, says="NOT TRACED")
-    if options.disguised:
-        disguised = permute_stream(leak, folder / "permuted", *shapes["model.norm.weight"])
-        measure_dispute(disguised, keys, folder / "permuted.claim", ", stream permuted")
-        shutil.rmtree(disguised)
