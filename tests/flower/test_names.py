@@ -119,3 +119,14 @@ def test_names_that_are_bound_to_no_node_are_refused(tmp_path, scheme, names):
     with pytest.raises(FedsealError, match="NODE_ID: NAME"):
         FingerprintStrategy(FedAvg(), tmp_path, names=names)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("key", ["north", "ab" * 31, "AB" * 32])
+def test_a_key_that_is_no_identity_is_quoted(tmp_path, key):
+    with pytest.raises(FedsealError, match=f"The key '{key}' in names is neither"):
+        FingerprintStrategy(FedAvg(), tmp_path, names={key: "north"})
+
+
+def test_a_handler_in_place_of_its_app_is_refused():
+    with pytest.raises(FedsealError, match="ClientApp itself, not a function"):
+        add_key_delivery(lambda message, context: message)

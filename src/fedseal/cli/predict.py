@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from fedseal.cli.console import out
+from fedseal.wording import counted
 
 
 def predict(
@@ -21,4 +22,4 @@ def predict(
     from fedseal.simulation.experiment import predicting
 
     rows = predicting.predict(file, table, out=result, model=model, decimal=decimal)
-    out.print(f"Wrote {len(rows):,} rows with their predictions to {result}")
+    out.print(f"Wrote {counted(len(rows), 'row')} with predictions to {result}")

@@ -23,7 +23,14 @@ class NodeNames:
         self.add({} if names is None else names)
 
     def add(self, names: Mapping[Any, str]) -> None:
-        if not isinstance(names, Mapping) or not all(map(self._is_identity, names)):
+        for key in names if isinstance(names, Mapping) else ():
+            if not _NODE_ID.fullmatch(str(key)) and not _PUBLIC_KEY.fullmatch(str(key)):
+                raise FedsealError(
+                    f"The key {str(key)[:80]!r} in names is neither a node's id nor the 64 "
+                    "lower-case hexadecimal digits of its fedseal.flower.node_identity(). "
+                    "Give names={NODE_ID: NAME}, or an identity in place of the id."
+                )
+        if not isinstance(names, Mapping) or any(map(self._is_clients_number, names)):
             raise FedsealError(
                 "On Flower, a place in a list or a client's number does not say which node is "
                 "meant, and a leak could be traced to the wrong name. Give names={NODE_ID: NAME}. "
@@ -34,10 +41,8 @@ class NodeNames:
             if (earlier := self._names.setdefault(str(identity), name)) != name:
                 raise FedsealError(f"One node is named both {earlier} and {name}. Keep one.")
 
-    def _is_identity(self, given: object) -> bool:
-        if _NODE_ID.fullmatch(str(given)):
-            return int(str(given)) >= self._clients
-        return bool(_PUBLIC_KEY.fullmatch(str(given)))
+    def _is_clients_number(self, key: object) -> bool:
+        return bool(_NODE_ID.fullmatch(str(key))) and int(str(key)) < self._clients
 
     @property
     def distinct(self) -> list[str]:

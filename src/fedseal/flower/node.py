@@ -10,6 +10,7 @@ from typing import Any
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
+from fedseal.errors import FedsealError
 from fedseal.expansion import SECRET_BYTES
 from fedseal.flower import messages
 from fedseal.flower.messages import config_in, content, greeting, values_in, weights_in
@@ -74,6 +75,8 @@ def _add_handlers(app: ClientApp, handlers: Mapping[str, Handler]) -> ClientApp:
     Flower's decorators would put the handlers inside those mods, and a legacy app has none. So
     the app becomes an instance of a subclass, which answers these messages first.
     """
+    if not isinstance(app, ClientApp):
+        raise FedsealError(f"Give the ClientApp itself, not a {type(app).__name__}.")
     base: Any = type(app)
 
     class Answering(base):

@@ -119,6 +119,9 @@ def with_cell(column, value):
 
 BROKEN = {
     "'12 mm' in row 5 of the column 'radius'": with_cell("radius", "12 mm"),
+    "'radius', whose numbers all have a unit": lambda frame: frame.assign(
+        radius=[f"{row},50 €" for row in range(len(frame))]
+    ).to_csv(index=False),
     "'inf' in row 5": with_cell("radius", np.inf),
     "'bening' in row 5 .* Did you mean 'benign'": with_cell("outcome", "bening"),
     "Row 122 .* too few cells": lambda frame: frame.to_csv(index=False) + "P1,3\n",

@@ -140,12 +140,19 @@ def _refuse_spoilt_numbers(column: Column, words: pd.Series, present: pd.Series)
     plain = column.counts_of(lambda text: not np.isnan(any_number_in(text))).sum()
     is_mostly_numbers = plain + with_units.sum() > present.sum() / 2
     is_graded = len(present) <= 2 * _FEW_VALUES and (not plain or words.min() >= 3)
-    if is_mostly_numbers and not is_graded:
+    if not is_mostly_numbers or is_graded:
+        return
+    if not plain:
         raise FedsealError(
-            f"{column.place_of(words.idxmin())}, which is not a plain number, though most cells "
-            "there hold numbers. Write plain numbers without units, or list the column in "
-            "data.categories or data.ignore."
+            f"{column.place_of(with_units.index[0])}, whose numbers all have a unit or a sign such "
+            "as %. Write plain numbers (in a spreadsheet, format the column as Number), or list "
+            "the column in data.categories or data.ignore."
         )
+    raise FedsealError(
+        f"{column.place_of(words.idxmin())}, which is not a plain number, though most cells "
+        "there hold numbers. Write plain numbers without units, or list the column in "
+        "data.categories or data.ignore."
+    )
 
 
 def kind_of_label(column: Column) -> Kind:
