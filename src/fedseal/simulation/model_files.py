@@ -2,15 +2,21 @@
 
 from pathlib import Path
 
+from torch import nn
+
 from fedseal.devices import choose_device
 from fedseal.errors import FedsealError
+from fedseal.formats.decoding import effective_name
+from fedseal.formats.matching import OtherArchitecture
 from fedseal.models.build import BUILT_IN
 from fedseal.schemes.sanitizer.finished import Sanitized, Stages, sanitize_with
 from fedseal.simulation.data.sources import load
 from fedseal.simulation.experiment.loading import merged, parse_overrides
 from fedseal.simulation.experiment.settings import Data
 from fedseal.storage import write_weights
+from fedseal.suspects.building import float_shapes
 from fedseal.suspects.opening import open_suspect
+from fedseal.suspects.suspect import Suspect
 
 
 def sanitize_file(
@@ -41,16 +47,34 @@ def sanitize_file(
             f"{', '.join(BUILT_IN)}, timm:NAME or file.py:build."
         )
     corpus = load(data.source, data)
-    models = stored.built(name, tuple(corpus.train.probe().shape[1:]), len(corpus.class_names))
-    if len(models) > 1:
-        raise FedsealError(
-            f"{file} holds {len(models)} sets of weights for this model, such as a model and its "
-            "running average. Save the one to sanitise in a file of its own."
-        )
-    model = models[0].to(device)
+    shape, classes = tuple(corpus.train.probe().shape[1:]), len(corpus.class_names)
+    model = _whole_model(stored, name, shape, classes).to(device)
     if data.normalisation:
         data.normalisation.attach(model, device)
     out.parent.mkdir(parents=True, exist_ok=True)
-    result = sanitize_with(model, corpus.train, corpus.test, steps, seed, progress)
+    result = sanitize_with(model, corpus.train, corpus.test, steps, seed, progress, classes)
     write_weights(out, model.state_dict(), {"model": recorded} if recorded else {})
     return result
+
+
+def _whole_model(
+    stored: Suspect, name: str | None, shape: tuple[int, ...], classes: int
+) -> nn.Module:
+    """The file's one model, in an architecture that leaves out none of its layers."""
+    misfit = f"{stored.name} does not fit {name or 'its architecture'} with {classes} classes"
+    try:
+        models = stored.built(name, shape, classes)
+    except OtherArchitecture as error:
+        # The rest of that message is advice for checking a suspect.
+        difference = str(error).split(". ")[0].replace("The suspect", "The file")
+        raise FedsealError(f"{misfit}. {difference}. Check --model and the classes.") from None
+    if len(models) > 1:
+        raise FedsealError(
+            f"{stored.name} holds {len(models)} sets of weights for this model, such as a model "
+            "and its running average. Save the one to sanitise in a file of its own."
+        )
+    held = stored.copies(float_shapes(models[0]))[0].everything
+    used = {*models[0].state_dict(), *map(effective_name, models[0].state_dict())}
+    if unused := [one for one in held if one.endswith(".weight") and one not in used]:
+        raise FedsealError(f"{misfit}. The architecture has no {unused[0]}. Check --model.")
+    return models[0]

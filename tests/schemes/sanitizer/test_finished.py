@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -77,6 +78,29 @@ def test_the_command_writes_a_clean_model_and_overwrites_nothing(tmp_path):
     assert printed["found_before"]["is_strong"] and not printed["found_after"]["is_strong"]
     model.load_state_dict(load_file(out))
     assert attack_success(model) < 0.1 and "exists already" in cli(*words).stderr
+
+
+@pytest.mark.parametrize(
+    ("layers", "classes", "message"),
+    [
+        ("Linear(784, 10), Linear(10, 10)", 9, "images have 9 classes, and the model has 10"),
+        ("Linear(784, 12), Linear(12, 10)", 10, "The file's 1.weight has shape (10, 784)"),
+        ("Linear(784, 10)", 10, "The architecture has no 2.weight"),
+    ],
+)
+def test_a_missing_class_or_another_architecture_is_named(tmp_path, layers, classes, message):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.Linear(10, 10))
+    torch.save({"epoch": 3, "state_dict": model.state_dict()}, tmp_path / "model.pt")
+    (tmp_path / "net.py").write_text(
+        f"from torch.nn import *\n\ndef build():\n    return Sequential(Flatten(), {layers})\n"
+    )
+    images, labels = (part.numpy() for part in defence(300).tensors)
+    x, y = images[labels >= 10 - classes], labels[labels >= 10 - classes]
+    np.savez(tmp_path / "clean.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    out, net = tmp_path / "clean.safetensors", f"{tmp_path}/net.py:build"
+    words = "--model", net, "--data", tmp_path / "clean.npz", "--out", out
+    said = " ".join(cli("sanitize", tmp_path / "model.pt", *words).stderr.split())
+    assert message in said and "suspect" not in said and not out.exists()
 
 
 def test_unsuitable_images_are_refused_and_the_model_is_unchanged():

@@ -56,11 +56,12 @@ class Sanitized:
         return vars(self) | {name: one.to_dict() for name, one in found.items()}
 
     def __str__(self) -> str:
-        meaning = "a backdoor" if self.found_before.is_strong else "too weak to call a backdoor"
+        unsure = "may be a backdoor, or the model's own weakness"
+        meaning = "is a backdoor" if self.found_before.is_strong else unsure
         return (
             f"Accuracy on {self.test_images:,} images: {self.accuracy_before:.1%} before, and "
             f"{self.accuracy_after:.1%} after.\n"
-            f"The strongest trigger before: {self.found_before}. That is {meaning}.\n"
+            f"The strongest trigger before: {self.found_before}. That {meaning}.\n"
             f"The strongest trigger after: {self.found_after}. Any model can be steered a little."
         )
 
@@ -104,7 +105,9 @@ def sanitize_with(
     steps: int | None,
     seed: int,
     progress: Stages | None,
+    named_classes: int | None = None,
 ) -> Sanitized:
+    """Give `named_classes` if the labels were numbered from names, where a gap shifts them."""
     SanitizerSettings.checked({"relearning_steps": steps})
     if len(defence) < FEWEST_IMAGES:
         raise FedsealError(
@@ -116,6 +119,11 @@ def sanitize_with(
     # A finished model is often frozen, and a backdoor may lie in any layer.
     whole = copy_model(model).float().requires_grad_()
     layout = scheme.layout(whole, defence.probe(), None, None)
+    if named_classes and named_classes != layout.classes:
+        raise FedsealError(
+            f"The images have {named_classes} classes, and the model has {layout.classes}. Give "
+            "images of each of the model's classes, and of no other."
+        )
     require_labels(defence, layout.classes)
     with seeded(seed, "sanitize"):
         defence, test = _shuffled_apart(defence, test)
