@@ -1,9 +1,12 @@
-"""Checking that disks have room, before a long job begins to fill them."""
+"""Checking that disks have room before a long job, and reading files that have holes."""
 
+import errno
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 from fedseal.errors import FedsealError
 
@@ -26,3 +29,15 @@ def require_room(needs: Iterable[tuple[Path, int]]) -> None:
                 f"and {free / 1e6:,.1f} MB are free. Nothing was issued. Make room, choose "
                 "another disk, or issue to fewer recipients at a time."
             )
+
+
+def read_unless_hole(file: BinaryIO, start: int, count: int) -> bytes:
+    """Up to `count` bytes from `start` onwards, or none where a hole spans all of them."""
+    try:
+        if hasattr(os, "SEEK_DATA") and file.seek(start, os.SEEK_DATA) >= start + count:
+            return b""
+    except OSError as error:
+        if error.errno == errno.ENXIO:  # the hole runs to the end
+            return b""
+    file.seek(start)
+    return file.read(count)

@@ -60,6 +60,25 @@ def test_each_block_is_the_chosen_version_across_pieces(tmp_path, dtype):
     torch.testing.assert_close(copy, expected, rtol=0, atol=0)
 
 
+def test_tensors_of_about_one_value_for_each_block_arrive_whole(tmp_path):
+    shapes = [(16, 1, 3, 3), (2, 2), (13, 19), (8, 31), (3, 83), (16, 31), (80, 80)]
+    state = {f"{place}.weight": torch.randn(shape) for place, shape in enumerate(shapes)}
+    parties = Parties(tmp_path, state)
+    copy = load_file(parties.deliver("south"))
+    assert not copy["0.weight"].equal(state["0.weight"])
+    expected = parties.copy_with("south", parties.bits_of("south"))
+    torch.testing.assert_close(copy, expected, rtol=0, atol=0)
+
+
+def test_what_lies_between_large_marked_tensors_arrives_unchanged(tmp_path):
+    """The marked ones are holes of over a megabyte in the keeper's outline of the copy."""
+    state = {f"{layer}.weight": torch.randn(600, 1000) for layer in "ac"}
+    state |= {"b.bias": torch.randn(600), "b.steps": torch.arange(9)}
+    copy = load_file(Parties(tmp_path, state).deliver("south"))
+    assert all(copy[name].equal(state[name]) for name in ("b.bias", "b.steps"))
+    torch.testing.assert_close(copy, state, rtol=0, atol=1)
+
+
 def test_a_folder_arrives_with_the_files_of_an_ordinary_copy(tmp_path):
     state, tied = weights(), weights(1)
     shards = {name: f"model-0000{int(name[0]) // 2 + 1}-of-00002.safetensors" for name in state}

@@ -39,6 +39,15 @@ class LazyTensor:
     """The type of the values, if it is known without reading them."""
     digest: str | None = None
     """A hash of the type, the shape and the values, if it is known without reading them."""
+    is_blank: bool = False
+    """Whether it only holds a place with zeros, so that a writer may leave a hole in the file."""
+
+    @staticmethod
+    def blank(shape: tuple[int, ...], dtype: torch.dtype | None) -> "LazyTensor":
+        def zeros(start: int, stop: int) -> Tensor:
+            return torch.zeros(stop - start, dtype=dtype)
+
+        return replace(LazyTensor.from_ranges(shape, zeros, dtype), is_blank=True)
 
     @staticmethod
     def from_ranges(

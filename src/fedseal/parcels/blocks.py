@@ -8,13 +8,13 @@ noise that is seeded by its request. Each has half of the variance of an ordinar
 import math
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.expansion import derive_secret
-from fedseal.fingerprints.copies import precise
 from fedseal.fingerprints.marking import Marking
-from fedseal.fingerprints.offsets import noise
+from fedseal.fingerprints.offsets import NoiseStream, noise
 from fedseal.parcels.protocol import BLOCKS
 
 
@@ -38,20 +38,26 @@ class Noises:
 
     def __init__(self, marking: Marking, secret: bytes, request: bytes) -> None:
         self._marking, self._secrets = marking, (secret, second_secret(secret, request))
+        self._buffer = torch.empty(3, 0)
 
     def at(self, tensor: str, start: int, count: int) -> list[Tensor]:
         return [noise(secret, self._marking.id, tensor, count, start) for secret in self._secrets]
 
     def versions(self, tensor: str, start: int, unmarked: Tensor) -> tuple[Tensor, Tensor]:
         """Both versions of some values of a flattened tensor, in their own type."""
-        original = precise(unmarked)
-        amplitudes = self._marking.amplitudes(tensor, original)
-        usual, second = self.at(tensor, start, len(unmarked))
-        middle, step = (
-            usual.mul_(amplitudes).to(original.dtype).add_(original),
-            second.mul_(amplitudes),
-        )
-        return (middle - step).to(unmarked.dtype), middle.add_(step).to(unmarked.dtype)
+        # One buffer is reused, because fresh memory for each piece costs as much as a noise.
+        if self._buffer.shape[1] < len(unmarked):
+            self._buffer = torch.empty(3, len(unmarked), dtype=torch.float32, device="cpu")
+        usual, second, original = self._buffer[:, : len(unmarked)]
+        amplitudes = self._marking.amplitudes(tensor, original.copy_(unmarked))
+        for secret, values in zip(self._secrets, (usual, second)):
+            NoiseStream(secret, self._marking.id, tensor, start).fill(values.numpy())
+            values.mul_(amplitudes)
+        if unmarked.dtype == torch.float64:
+            return unmarked + usual - second, unmarked + usual + second
+        middle = usual.add_(original)
+        zero, one = torch.sub(middle, second, out=original), middle.add_(second)
+        return zero.to(unmarked.dtype, copy=True), one.to(unmarked.dtype, copy=True)
 
 
 def by_block(values: Tensor, start: int = 0) -> Tensor:

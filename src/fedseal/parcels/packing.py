@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from fedseal.default_device import ignores_default_device
@@ -181,7 +180,7 @@ class _Packer:
         """What takes the place of each marked tensor in the copy's files."""
         return {
             part: {
-                name: LazyTensor.from_ranges(entry.shape, partial(_zeros, entry.dtype), entry.dtype)
+                name: LazyTensor.blank(entry.shape, entry.dtype)
                 for name, entry in part.tensors.items()
                 if name in released.marking.scales or name in released.marking.ties
             }
@@ -245,10 +244,6 @@ def _packed_tensors(released: ReleasedModel) -> dict[str, PackedTensor]:
         )
         for name, own in places.items()
     }
-
-
-def _zeros(dtype: torch.dtype | None, start: int, stop: int) -> Tensor:
-    return torch.zeros(stop - start, dtype=dtype)
 
 
 def _versions(

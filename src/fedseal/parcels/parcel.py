@@ -22,6 +22,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pydantic import AfterValidator, Field
 from torch import Tensor
 
+from fedseal.disk import read_unless_hole
 from fedseal.errors import FedsealError
 from fedseal.expansion import derive_secret
 from fedseal.formats.lazy_weights import LazyTensor
@@ -121,7 +122,8 @@ class ParcelWriter:
         """Pages of zeros are left out."""
         cipher, began = _cipher_of_files(self._master), self._file.tell()
         with source.open("rb") as file:
-            for number, frame in enumerate(iter(lambda: file.read(_FRAME_BYTES), b"")):
+            for number, start in enumerate(range(0, source.stat().st_size, _FRAME_BYTES)):
+                frame = read_unless_hole(file, start, _FRAME_BYTES)
                 filled = frame.ljust(-(-len(frame) // _PAGE_BYTES) * _PAGE_BYTES, b"\0")
                 pages = np.frombuffer(filled, np.uint64).reshape(-1, _PAGE_BYTES // 8)
                 used = pages.max(1) > 0
@@ -136,12 +138,8 @@ class ParcelWriter:
         for number, start in enumerate(range(0, size, PIECE_VALUES)):
             nonce = _nonce(len(self._tensors), number)
             for bit, values in enumerate(versions(start, min(start + PIECE_VALUES, size))):
-                # Flattened first, since a single column keeps strides that forbid a view as bytes.
-                blocks = by_block(values).T.flatten().view(torch.uint8).view(BLOCKS, -1).numpy()
-                sealed = [
-                    c.encrypt(nonce, b.data, None) for c, b in zip(self._ciphers[bit::2], blocks)
-                ]
-                self._write(b"".join(sealed))
+                blocks = zip(self._ciphers[bit::2], _bytes_of_each_block(values))
+                self._write(b"".join([cipher.encrypt(nonce, own, None) for cipher, own in blocks]))
             advance(len(values))
         self._tensors.append(tensor)
 
@@ -296,6 +294,14 @@ class OpenParcel:
             except InvalidTag:
                 self._is_spoiled = True  # stopping here would let the time say where
         return torch.from_numpy(blocks).view(packed.type).T.reshape(-1)[:count]
+
+
+def _bytes_of_each_block(values: Tensor) -> list[memoryview]:
+    # NumPy transposes faster than PyTorch, but has no bfloat16.
+    rows = by_block(values).view(torch.uint8).numpy().view(f"u{values.dtype.itemsize}")
+    joined = rows.T.flatten().view(np.uint8).data
+    length = len(joined) // BLOCKS
+    return [joined[start : start + length] for start in range(0, len(joined), length)]
 
 
 def _cipher_of_files(master: bytes) -> AESGCM:

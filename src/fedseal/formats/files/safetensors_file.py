@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -76,12 +77,19 @@ def open_tensors(path: Path) -> tuple[LazyWeights, Metadata]:
 
 def write_tensors(file: BinaryIO, entries: Mapping[str, LazyTensor], metadata: Metadata) -> None:
     """Writes what the library would, piece by piece. Each entry must state its type."""
-    file.writelines(_pieces_of_file(entries, metadata))
+    _write(file, entries, metadata, lambda _: None)
 
 
-def _pieces_of_file(
-    entries: Mapping[str, LazyTensor], metadata: Metadata
-) -> Iterator[bytes | memoryview]:
+def _write(
+    file: BinaryIO,
+    entries: Mapping[str, LazyTensor],
+    metadata: Metadata,
+    on_write: Callable[[bytes | memoryview], None],
+) -> None:
+    def write(content: bytes | memoryview) -> None:
+        on_write(content)
+        file.write(content)
+
     codes = {name: _code_of(name, entry) for name, entry in entries.items()}
     names = sorted(entries, key=lambda name: (list(DTYPES).index(codes[name]), name))
     header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))} if metadata else {}
@@ -92,10 +100,13 @@ def _pieces_of_file(
         header[name] = {"dtype": codes[name], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
-    yield len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
     for name in names:
+        if entries[name].is_blank:
+            file.truncate(file.seek(entries[name].nbytes, os.SEEK_CUR))
+            continue
         for piece in entries[name].pieces():
-            yield bytes_of(piece.to(DTYPES[codes[name]]))
+            write(bytes_of(piece.to(DTYPES[codes[name]])))
             advance(len(piece))
 
 
@@ -165,13 +176,12 @@ def _load_own(path: Path) -> Loaded:
     return Loaded(content, metadata, lambda tensor: entries[tensor.untyped_storage().data_ptr()])
 
 
-def _save(entries: Entries, metadata: Metadata, path: Path) -> str:
+def _save(entries: Entries, metadata: Metadata, path: Path) -> str | None:
     digest = hashlib.sha256()
     with path.open("wb") as file:
-        for piece in _pieces_of_file(entries, metadata):
-            digest.update(piece)
-            file.write(piece)
-    return digest.hexdigest()
+        _write(file, entries, metadata, digest.update)
+    has_holes = any(entry.is_blank for entry in entries.values())
+    return None if has_holes else digest.hexdigest()
 
 
 SAFETENSORS = FileFormat(
