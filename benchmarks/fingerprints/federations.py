@@ -137,6 +137,15 @@ def mean(models):
     return mixed(*((1 / len(models), weights) for weights in models))
 
 
+def merged(adapter, base):
+    """As PEFT merges it, and then in bfloat16."""
+    whole = dict(base)
+    for name in (name for name in adapter if ".lora_A." in name):
+        layer = name.removeprefix("base_model.model.").replace(".lora_A.", ".")
+        whole[layer] = base[layer] + 2 * adapter[name.replace("lora_A", "lora_B")] @ adapter[name]
+    return {name: tensor.bfloat16() for name, tensor in whole.items()}
+
+
 def federate(task, seed, keeper=None):
     """The global model before each round, and after the last. The rate falls along a cosine."""
     torch.manual_seed(seed)

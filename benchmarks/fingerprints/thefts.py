@@ -8,7 +8,17 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
-from federations import RECIPIENTS, SEEDS, accuracy, finished_run, mean, mixed, task_named, train
+from federations import (
+    RECIPIENTS,
+    SEEDS,
+    accuracy,
+    finished_run,
+    mean,
+    merged,
+    mixed,
+    task_named,
+    train,
+)
 
 import fedseal
 from fedseal.fingerprints.folder import KeeperFolder
@@ -65,15 +75,6 @@ def lora_thefts(task, model, copies, _):
     yield "tuned", 1, tuned(copies[0])
     yield "mean of 10", 10, mean(copies[:10])
     yield "mean of 10, tuned", 10, tuned(mean(copies[:10]))
-
-
-def merged(adapter, base):
-    """As PEFT merges it, and then in bfloat16."""
-    whole = dict(base)
-    for name in (name for name in adapter if ".lora_A." in name):
-        layer = name.removeprefix("base_model.model.").replace(".lora_A.", ".")
-        whole[layer] = base[layer] + 2 * adapter[name.replace("lora_A", "lora_B")] @ adapter[name]
-    return {name: tensor.bfloat16() for name, tensor in whole.items()}
 
 
 def own_rounds(keeper, models):
