@@ -66,16 +66,17 @@ class Release:
         examples = self.task.keeper[: examples or queries]
         found = fedseal.trace(answer, self.folder, None, self.model, examples, queries)
         shutil.rmtree(self.folder / "answers")
-        self.show(f"{name}, {queries} queries, accuracy {self.accuracy(suspect):.1f}", found)
+        show(f"{name}, {queries} queries, accuracy {self.accuracy(suspect):.1f}", found)
 
-    def show(self, name, found):
-        innocent = max(z for other, z in found.scores.items() if other != RECIPIENTS[0])
-        print(
-            f"  {name}: named {list(found.recipients)}, leaker {found.scores[RECIPIENTS[0]]:.1f}, "
-            f"innocents {innocent:.1f}, threshold {found.threshold:.1f} "
-            f"[{time.process_time():.0f} s]",
-            flush=True,
-        )
+
+def show(name, found):
+    innocent = max(z for other, z in found.scores.items() if other != RECIPIENTS[0])
+    print(
+        f"  {name}: named {list(found.recipients)}, leaker {found.scores[RECIPIENTS[0]]:.1f}, "
+        f"innocents {innocent:.1f}, threshold {found.threshold:.1f} "
+        f"[{time.process_time():.0f} s]",
+        flush=True,
+    )
 
 
 def usual(release):
@@ -99,7 +100,7 @@ def more(release):
     release.report("labels alone, more inputs", release.student(0, inputs=everything, epochs=8))
     release.report("the copy", release.leaked, 500)
     release.report("the copy, by random queries", release.leaked, 500, examples=8)
-    release.show("the copy's weights", fedseal.trace(release.leaked.state_dict(), release.folder))
+    show("the copy's weights", fedseal.trace(release.leaked.state_dict(), release.folder))
 
 
 def main():
