@@ -86,6 +86,18 @@ def test_a_copy_names_its_recipient_round_and_share(federation):
     assert "site-c: round 2, share" in str(found)
 
 
+def test_a_folder_of_checkpoints_says_which_one_shows_each_recipient(federation, tmp_path):
+    torch.save(federation.sold[1], tmp_path / "best.pt")
+    torch.save(federation.sold[0], tmp_path / "last.pt")
+    torch.save(federation.sold[0], tmp_path / "last-again.pt")
+    found = fedseal.trace(tmp_path, federation.folder)
+    assert found.recipients == tuple(CUSTOMERS[:2])
+    assert [leak.share for leak in found.leaks] == pytest.approx([1, 1], abs=0.05)
+    first, second = found.notes
+    assert CUSTOMERS[0] in first and str(tmp_path / "last") in first
+    assert CUSTOMERS[1] in second and str(tmp_path / "best.pt") in second
+
+
 def test_unmarked_models_name_nobody(federation):
     first, *_, before, last = federation.models
     strangers = [network().state_dict(), trained(last, 5), mixed((3, before), (-2, last))]

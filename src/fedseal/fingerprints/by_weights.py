@@ -93,11 +93,25 @@ def _decided(suspect: Suspect, readings: Readings, history: History) -> Trace:
     tries += len(RANKS) * count_tests(history, [s for s in scores if s.model_id in ids])
     found = decide(history, scores, "weights", tries, _senders(suspect, history, scores))
     if found.undecided or (found and min(leak.p_value for leak in found.leaks) <= CONCLUSIVE):
-        return found
+        return _with_places(found, readings, scores)
     origin = _origin(suspect, history)
     leading = _scores(readings, history, tested, [LeadingPart(rank, origin) for rank in RANKS])
     scores += [replace(score, form=len(readings.each) + score.form) for score in leading]
-    return decide(history, scores, "weights", tries, _senders(suspect, history, scores))
+    found = decide(history, scores, "weights", tries, _senders(suspect, history, scores))
+    return _with_places(found, readings, scores)
+
+
+def _with_places(found: Trace, readings: Readings, scores: Sequence[Score]) -> Trace:
+    """Says which of several files shows each recipient, so that two leaks are not read as one."""
+    if len(set(readings.places)) < 2:
+        return found
+    notes = []
+    for name in found.recipients:
+        own = (score for score in scores if score.recipient == name)
+        best = max(own, key=lambda score: score.unexplained)
+        place = readings.places[best.form % len(readings.each)]
+        notes.append(f"The fingerprint of “{name}” shows most in {place}.")
+    return replace(found, notes=(*found.notes, *notes))
 
 
 def _scores(

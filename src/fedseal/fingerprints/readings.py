@@ -34,6 +34,8 @@ class Readings:
     """Each way to read a suspect, and what stood in the way of others."""
 
     each: list[Callable[[Sample], Iterator[Residual]]] = field(default_factory=list)
+    places: list[str] = field(default_factory=list)
+    """For each reading, the name of the set of weights that it reads."""
     undone: list[str] = field(default_factory=list)
     """The disguises that were undone."""
     gaps: list[str] = field(default_factory=list)
@@ -55,6 +57,7 @@ def readings_of(
     found = Readings()
     for reader in readers:
         found.each += reader.found.each
+        found.places += [reader.place] * len(reader.found.each)
         found.undone += [words for words in reader.found.undone if words not in found.undone]
         found.gaps += reader.found.gaps
         found.limits += [words for words in reader.found.limits if words not in found.limits]
@@ -92,6 +95,7 @@ class _Reader:
         sampling: Sampling | None,
     ) -> None:
         self.found, self.mismatches, self.is_of_the_family = Readings(), list[str](), False
+        self.place = weights.name
         self._set, self._base, self._models = weights, suspect.base, models
         self._marked = {name for model in models for name in model.marking.scales}
         is_large = sampling and sampling.applies_to(max(model.lazy.size for model in models))
