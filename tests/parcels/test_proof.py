@@ -75,6 +75,7 @@ def test_a_leak_rests_on_the_keepers_word_until_the_arbiter_has_the_recipients_k
     page = claim.with_suffix(".finding.html").read_text()
     assert parties.requests["south"].sha256 in page and "Request, parcel" in page
     assert f"--recipient-key south={parties.public_keys['south']}" in page
+    assert "Whose key signed a request" in page
     assert not parties.claim(load_file(parties.model))
     assert not fedseal.judge(claim, tuned.files["north"], recipient_keys=parties.public_keys)
 
@@ -141,6 +142,8 @@ def test_a_recipient_who_resets_half_of_the_blocks_is_convicted_by_its_disclosur
     assert silent.verified and silent.rests_on_keeper and not silent.conclusive
     assert "“west” refused a disclosure" in silent.summary()[2]
     assert filing.readings["west"] in str(silent)
+    parties.judge(suspect, out=parties.root / "silent.html")
+    assert "no secret but the readings" in (parties.root / "silent.html").read_text()
 
     answer, secret = parties.root / "west.disclosure", parties.requests["west"].secret
     wrapped = filing.readings["west"].upper().replace("F", "F\n ")

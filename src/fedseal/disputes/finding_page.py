@@ -112,6 +112,10 @@ def _unchecked(finding: Finding) -> Iterator[str]:
         yield "Which person passed the copy on, and whether it was given away or stolen."
     if any(ruling.outcome.parcel_verdicts for ruling in finding.rulings):
         yield (
+            "Whose key signed a request. A key that the arbiter gives is taken to be the "
+            "accused's, so it must come from a contract or another source than the claimant."
+        )
+        yield (
             "How a copy from a parcel reached the keeper, and who published this file. A keeper "
             "who has once seen that copy can make it again."
         )

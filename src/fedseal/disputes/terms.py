@@ -46,7 +46,8 @@ _IF_USED = {
         "request",
         "A recipient signs a request, which fixes a secret number without revealing it. The keeper "
         "answers with a parcel that holds two versions of each part of the model. The number "
-        "decides which version opens, so the keeper never sees the copy, and cannot make it.",
+        "decides which version opens, so the keeper never sees the copy, and cannot make it. "
+        "A request's hash covers what was signed, and so differs from the SHA-256 of its file.",
     ),
     "Disclosure": (
         "disclos(e|ure)",

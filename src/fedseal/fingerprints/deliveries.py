@@ -29,7 +29,7 @@ class Delivery:
     is_resend: bool = False
     """Whether the recipient had been sent the same copy before."""
     request: str | None = None
-    """The SHA-256 of the recipient's signed request, if the delivery answers one."""
+    """The hash of the request that the delivery answers, if any. It is not that of its file."""
 
     @classmethod
     def of(cls, entry: Entry, is_resend: bool) -> Self:
