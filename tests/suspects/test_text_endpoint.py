@@ -14,7 +14,7 @@ from fedseal.suspects import connection
 from fedseal.suspects.connection import RATE_LIMIT_PAUSES, Connection
 from fedseal.suspects.kinds import TextServer
 from fedseal.suspects.opening import open_suspect
-from fedseal.suspects.text import Completion
+from fedseal.suspects.text import Completion, completion_of
 from fedseal.suspects.text_endpoint import PromptForm, TextEndpoint
 
 UNOFFICIAL = {"repetition_penalty", "repeat_penalty", "dry_multiplier"}
@@ -105,6 +105,11 @@ def test_reasoning_is_kept(field, content):
     with endpoint(message={field: "Let me see"} | content) as (ask, _):
         reply = ask("Why?")
     assert (reply.reasoning, reply.text) == ("Let me see", "")
+
+
+def test_a_logged_request_s_settings_for_reasoning_are_not_taken_for_text():
+    line = {"prompt": "Why?", "text": "Yes.", "reasoning": {"effort": "low"}}
+    assert completion_of(line) == Completion("Why?", "Yes.")
 
 
 def test_a_saved_reply_is_asked_for_again_as_it_was_then():

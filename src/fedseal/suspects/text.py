@@ -12,12 +12,8 @@ from fedseal.storage import read_bytes
 
 MAX_FILE_BYTES = 64 << 20
 _FIELDS = ("prompt", "messages", "text", "temperature", "chat", "logprobs", "system", "reasoning")
-_FURTHER_FIELDS = {
-    "system": (str, "string"),
-    "reasoning": (str, "string"),
-    "max_tokens": (int, "whole number"),
-    "prompt_tokens": (int, "whole number"),
-}
+_FURTHER_FIELDS = {"system": str, "reasoning": str, "max_tokens": int, "prompt_tokens": int}
+"""With a value of another type they mean something else, as a request's `reasoning` does."""
 Messages = list[dict[str, str]]
 Alternatives = dict[str, float]
 
@@ -84,10 +80,7 @@ def completion_of(fields: Any) -> Completion:
         logprobs = _logprobs(fields.get("logprobs"))
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         raise ValueError("has log-probabilities in none of OpenAI's forms") from None
-    further = {name: fields.get(name) for name in _FURTHER_FIELDS}
-    for name, (kind, called) in _FURTHER_FIELDS.items():
-        if further[name] is not None and type(further[name]) is not kind:
-            raise ValueError(f"has a '{name}' that is no {called}")
+    further = {n: fields[n] for n, kind in _FURTHER_FIELDS.items() if type(fields.get(n)) is kind}
     return Completion(prompt, text, temperature, chat, logprobs, **further)
 
 
