@@ -31,6 +31,8 @@ _STEP_DIVERGENCE, _ALLOWED_DIVERGENCE = 0.0015, 0.04
 _MOST_RELATIVE_STEP = 0.05
 _MEASURE_EVERY, _STEP_IMAGES, _DRIFT_IMAGES = 10, 64, 128
 _LEAST_PRESSURE, _MOST_PRESSURE = 0.1, 2.0
+# Few images cannot teach back what long steps, or many, take away.
+_ENOUGH_IMAGES, _LEAST_PLENTY, _STEPS_AT_FULL_LENGTH = 2000, 0.2, 400
 _MIRRORING_IMAGES, _LEAST_IN_MIRROR = 256, 0.9
 # As shares of the steps: the last search, the end of shrinking, and the rate's fall to zero.
 _LAST_SEARCH, _SHRINK_UNTIL, _TAIL = 0.75, 0.6, 0.6
@@ -48,6 +50,7 @@ class Distillation:
     ) -> None:
         self._held_out = HeldOut(server_model)
         self._server_model = rest = self._held_out.rest
+        self._plenty = min(1.0, max(len(rest.defence) / _ENOUGH_IMAGES, _LEAST_PLENTY))
         self.teacher = with_better_statistics(model, server_model)
         self._teachers_scores = self._held_out.scores(self.teacher, _DRIFT_IMAGES)
         self._student = copy_model(self.teacher)
@@ -59,12 +62,12 @@ class Distillation:
         with rest.running():
             parameters, batches = rest.trainable(self._student), self._typical_batches(data)
             self._optimiser = PreconditionedSteps(self._student, parameters, batches)
-        self._rate, self._pressure = 0.0, 1.0
+        self._rate, self._pressure, self._step_divergence = 0.0, 1.0, _STEP_DIVERGENCE
 
     def _typical_batches(self, data: RelearningData | None) -> Iterator[Tensor]:
         """With challenge images too, or the steps would be far too long for them."""
         for images, _ in self._server_model.batches(_BATCH, _CURVATURE_BATCHES):
-            parts = [self._partly_mirrored(images)]
+            parts = [self._varied(images)]
             if data:
                 parts.append(
                     data.challenge(torch.randint(data.challenge_images, (_BATCH // 2,)))[0]
@@ -77,6 +80,8 @@ class Distillation:
     ) -> nn.Module:
         """Train the student further, and give a copy. It may drift `allowance` times as far."""
         server_model, self._pressure = self._server_model, 1.0
+        boldness = allowance * self._plenty * min(1, _STEPS_AT_FULL_LENGTH / steps)
+        self._step_divergence = _STEP_DIVERGENCE * min(1, boldness)
         scales = _SEARCH_SCALES[: steps // _LEAST_BETWEEN_SEARCHES]
         searches = {
             round(_LAST_SEARCH * steps * n / len(scales)): s for n, s in enumerate(scales, 1)
@@ -101,14 +106,14 @@ class Distillation:
         schedule = min((step + 1) / _WARM_UP_STEPS, 1, (1 - done) / _TAIL)
         self._optimiser.move(directions, self._rate * schedule)
         if (step + 1) % _SHRINK_EVERY == 0 and done < _SHRINK_UNTIL:
-            mean = _TOTAL_SHRINKAGE * _SHRINK_EVERY / (_SHRINK_UNTIL * steps)
+            mean = self._plenty * _TOTAL_SHRINKAGE * _SHRINK_EVERY / (_SHRINK_UNTIL * steps)
             share = 2 * mean * (1 - done / _SHRINK_UNTIL) * min(1, self._pressure)
             self._optimiser.shrink_unused(min(share, _MOST_SHRINKAGE))
 
     def _loss(
         self, images: Tensor, labels: Tensor, keys: KeyTeaching | None, done: float
     ) -> Tensor:
-        images = self._partly_mirrored(images)
+        images = self._varied(images)
         stamped = self.pool.stamp(images)
         artificial = keys.draw() if keys else images[:0]
         with self._server_model.running():
@@ -147,7 +152,7 @@ class Distillation:
             with self._optimiser.trying(directions, rate):
                 after = self._held_out.scores(self._student, _STEP_IMAGES)
             change = divergence(after, before).mean().nan_to_num(1).clamp(min=1e-9)
-            rate *= float((_STEP_DIVERGENCE / change).sqrt().clamp(0.1, 10))
+            rate *= float((self._step_divergence / change).sqrt().clamp(0.1, 10))
         # Where the model is sure of every held-out image, no step seems to change its answers.
         rate = min(rate, _MOST_RELATIVE_STEP / self._optimiser.relative_size(directions))
         # It falls at once, and rises by halves.
@@ -157,15 +162,20 @@ class Distillation:
         scores = self._held_out.scores(self._student, _DRIFT_IMAGES)
         drift = divergence(scores, self._teachers_scores).mean().nan_to_num(1).clamp(min=1e-9)
         self._pressure *= float((allowed / drift).pow(0.4).clamp(0.7, 1.3))
-        self._pressure = min(max(self._pressure, _LEAST_PRESSURE), _MOST_PRESSURE)
+        self._pressure = min(max(self._pressure, _LEAST_PRESSURE), self._plenty * _MOST_PRESSURE)
 
-    def _partly_mirrored(self, images: Tensor) -> Tensor:
-        """To show more of the teacher. Those in even places keep their labels.
+    def _varied(self, images: Tensor) -> Tensor:
+        """Some mirrored, to show more of the teacher. Those in even places keep their labels.
 
-        None is shifted or mixed: the teacher may take that for a warp, and pass its backdoor on.
+        None is shifted, and only where images are few are some mixed: the teacher may take either
+        for a warp, and pass its backdoor on.
         """
         images = images.clone()
         images[1::4] = images[1::4].flip(3)
         if self._mirror_keeps_labels:
             images[::4] = images[::4].flip(3)
+        if self._plenty < 0.5:
+            mixed = images[1::2]
+            share = 0.5 * torch.rand(len(mixed), 1, 1, 1).to(images)
+            mixed.lerp_(images[::2][: len(mixed)].clone(), share)
         return images
