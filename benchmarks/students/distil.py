@@ -83,8 +83,7 @@ def usual(release):
     release.report("temperature 4", release.student(4), 1000)
     release.report("temperature 1", release.student(1))
     release.report("student of the unmarked model", release.student(1, release.model))
-    if release.seed == 1:
-        release.report("labels alone", release.student(0))
+    release.report("labels alone", release.student(0))
 
 
 def more(release):
