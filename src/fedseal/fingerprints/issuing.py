@@ -299,9 +299,16 @@ class Fingerprinter:
             return model
         self._keeper.known.require_distinct(recipient)
         require_no_offset(self._keeper, hashed.weights, hashed.sha256)
-        if measuring is None:
-            return self._stored(hashed, frozen)
-        return self._measured(recipient, hashed, frozen, measuring)
+        if measuring is not None:
+            return self._measured(recipient, hashed, frozen, measuring)
+        markings = (known.marking for known in self._keeper.models.values())
+        if any(marking.sha256 == hashed.sha256 and marking.inherited for marking in markings):
+            raise FedsealError(
+                "This model was issued with examples. Without them, students of a new copy for "
+                f"'{recipient}' could not be traced. Give the architecture and the examples again, "
+                "or issue ordinary copies from another keeper's folder."
+            )
+        return self._stored(hashed, frozen)
 
     def _measured(
         self, recipient: str, hashed: HashedModel, frozen: list[str], measuring: Measuring

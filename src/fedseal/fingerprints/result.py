@@ -9,7 +9,7 @@ from fedseal.wording import stated_p_value
 
 RESEARCH_NOTE = "The secret is a research one, which anyone can derive, so this proves nothing."
 SUPPLIED_NOTE = (
-    "The answers or the prompts were supplied, and whoever knows the offsets could have picked "
+    "The queries or the answers were supplied, and whoever knows the offsets could have picked "
     "them to suit. Only the suspect's answers to fedseal's own queries are conclusive."
 )
 
@@ -122,11 +122,12 @@ class Trace:
             return f"NOT TRACED: no fingerprint shows, {among}. That clears nobody."
         if self.conclusive:
             return f"TRACED to {len(self.leaks)} {among}. That is conclusive."
-        reason = (
-            "the secret is a research one"
-            if RESEARCH_NOTE in self.notes
-            else f"a search for offsets that fit could reach a p-value above {CONCLUSIVE:g}"
-        )
+        if RESEARCH_NOTE in self.notes:
+            reason = "the secret is a research one"
+        elif SUPPLIED_NOTE in self.notes:
+            reason = "fedseal did not draw the queries itself"
+        else:
+            reason = f"a search for offsets that fit could reach a p-value above {CONCLUSIVE:g}"
         return f"TRACED to {len(self.leaks)} {among}, as an indication: {reason}."
 
 

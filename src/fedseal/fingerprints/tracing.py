@@ -16,6 +16,7 @@ from fedseal.fingerprints.history import History, history_of
 from fedseal.fingerprints.hub.by_repository import Downloads, is_small, trace_repository
 from fedseal.fingerprints.queries import QueryOptions
 from fedseal.fingerprints.result import Trace
+from fedseal.formats.matching import OtherArchitecture
 from fedseal.progress import reporting
 from fedseal.registry.registry import Registry, load_registry
 from fedseal.storage import File
@@ -134,11 +135,23 @@ def _by_weights_then_queries(suspect: Suspect, history: History, options: QueryO
         try:
             return trace_answers(suspect, history, options)
         except CannotCheck as unasked:
-            raise CannotCheck(f"{unread} Nor could it be queried: {unasked}") from None
+            cause = _why_unasked(unasked, history)
+            raise CannotCheck(f"{unread} Nor could it be queried: {cause}") from None
     if read or read.undecided:
         return read
     try:
         # The weights were a first chance to name somebody, so the queries count double.
         return trace_answers(suspect, history, options, methods=2)
     except CannotCheck as unasked:
-        return replace(read, unchecked=(*read.unchecked, f"It could not be queried: {unasked}"))
+        cause = f"It could not be queried: {_why_unasked(unasked, history)}"
+        return replace(read, unchecked=(*read.unchecked, cause))
+
+
+def _why_unasked(error: CannotCheck, history: History) -> str:
+    has_offset = any(model.marking.inherited_offset for model in history.issued)
+    if not (has_offset and isinstance(error, OtherArchitecture)):
+        return str(error)
+    return (
+        "It must fit --model, and that must be your own architecture. If it is a student, give it "
+        "as file.py:function, an ONNX file or an endpoint."
+    )

@@ -64,6 +64,19 @@ def test_later_recipients_share_the_directions_and_a_lower_loss_gives_a_new_copy
         assert fedseal.trace(copy, tmp_path).recipients == ("north",)
 
 
+def test_a_new_recipient_is_refused_a_copy_that_students_would_not_inherit(tmp_path):
+    issued(tmp_path, ["north"])
+    with pytest.raises(FedsealError, match="was issued with examples"):
+        Fingerprinter(tmp_path).issue(teacher().state_dict(), "west")
+    assert "west" not in (tmp_path / "record.jsonl").read_text()
+
+
+def test_unscaled_pixels_are_refused(tmp_path):
+    given = {"model": network(), "examples": 255 * (examples() + 1) / 3}
+    with pytest.raises(FedsealError, match="another scale"):
+        Fingerprinter(tmp_path).issue(teacher().state_dict(), "north", **given)
+
+
 def test_a_stored_keeper_gives_the_same_bytes_and_its_claim_holds(tmp_path):
     stored = shutil.copytree(ROOT / "tests/stored/students-v1", tmp_path / "stored")
     unmarked = load_file(next(stored.glob("keys/models/*.safetensors")))

@@ -61,7 +61,14 @@ def test_a_student_names_the_leaker_as_an_indication(leak, form):
     served = Served(leak.student, form)
     found = trace(served, leak.folder)
     assert found.recipients == ("site-3",) and not found.conclusive
-    assert served.asked <= 2000
+    assert served.asked <= 2000 and "did not draw the queries" in str(found)
+
+
+def test_a_students_bare_weights_say_how_to_query_it(leak):
+    narrower = trace(leak.student.state_dict(), leak.folder)
+    assert not narrower and "If it is a student" in narrower.unchecked[-1]
+    with pytest.raises(CannotCheck, match="If it is a student"):
+        trace(nn.Linear(196, 10).state_dict(), leak.folder)
 
 
 def test_a_student_at_temperature_1_is_traced_as_a_module(leak):

@@ -40,6 +40,8 @@ _MOST_LOGITS = 1.5
 _SHARES = [round(0.95**step, 3) for step in range(32)] + [0.0]
 _LEAST_CONFIDENCE = 2 / 3
 """How far from guessing to certainty a model that is worth issuing is taken to be."""
+_WIDEST_LEAD = 100
+"""In logits. A trained model's best class leads by about 10, and by hundreds on unscaled pixels."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +57,10 @@ class Measuring:
         if model is None and examples is None and loss is None:
             return None
         if model is None or examples is None:
-            raise FedsealError("Measuring copies needs both the architecture and some examples.")
+            raise FedsealError(
+                "Measuring copies needs both the architecture and some examples. Give them as "
+                "--model and --examples."
+            )
         loss = DEFAULT_LOSS if loss is None else loss
         if not (isinstance(loss, int | float) and 0 < loss <= _MOST_LOSS):
             raise FedsealError(
@@ -85,11 +90,7 @@ class Trial:
         self._choosing = rows_of(examples, slice(half))
         self._examples = rows_of(examples, slice(half, None))
         self._unmarked = self._classifier.run(self._examples)
-        if len(self._unmarked.logits.argmax(1).unique()) == 1:
-            raise FedsealError(
-                "The examples are all alike to the model: it gives them one label. Give natural "
-                "inputs, prepared as they were for training."
-            )
+        _require_natural(self._unmarked.logits)
         self._chances = _chances_of_being_right(self._unmarked.logits)
 
     def fits(self, given: Measuring, marking: Marking) -> bool:
@@ -172,6 +173,21 @@ class Trial:
         return 100 * float((self._chances.amax(1) - given).mean())
 
 
+def _require_natural(logits: Tensor) -> None:
+    """On other inputs, copies would look free and get an offset too small for students."""
+    remedy = "Give natural inputs, prepared as they were for training."
+    if len(logits.argmax(1).unique()) == 1:
+        raise FedsealError(
+            f"The examples are all alike to the model: it gives them one label. {remedy}"
+        )
+    best, second = logits.topk(2).values.T
+    if (lead := float((best - second).median())) > _WIDEST_LEAD:
+        raise FedsealError(
+            f"The model is too sure of the examples: its best class typically leads by {lead:.0f} "
+            f"logits. They may be on another scale, such as 0 to 255 for 0 to 1. {remedy}"
+        )
+
+
 def _chances_of_being_right(logits: Tensor) -> Tensor:
     """The model's probabilities. A model that doubts too much would make its copies look cheap."""
     least = _LEAST_CONFIDENCE + (1 - _LEAST_CONFIDENCE) / logits.shape[1]
@@ -185,7 +201,10 @@ def _chances_of_being_right(logits: Tensor) -> Tensor:
 def _checked(given: Any) -> Any:
     examples = as_batch(given)
     if len({len(tensor) for tensor in tensors_in(examples)}) > 1:
-        raise FedsealError("The arrays of the examples differ in length. Give one row an example.")
+        raise FedsealError(
+            "The arrays of the examples differ in length. Give the model's inputs alone, without "
+            "labels or other splits, and one row an example."
+        )
     if (count := count_of(examples)) < FEWEST_EXAMPLES:
         raise FedsealError(
             f"Measuring copies needs at least {FEWEST_EXAMPLES} examples, and {count} were given."
