@@ -60,7 +60,7 @@ TWO = {"federation": {"clients": 2, "rounds": 1}}
     ("kind", "head"),
     [
         ("distilbert", ["pre_classifier", "classifier"]),
-        ("bert", ["classifier"]),
+        ("bert", ["bert.pooler.dense", "classifier"]),
         ("roberta", ["classifier"]),
     ],
 )

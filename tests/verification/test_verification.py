@@ -36,10 +36,9 @@ def test_the_json_keeps_every_released_key():
     assert " ".join(json.loads(json.dumps(verdict.to_dict()))) == (
         "verified conclusive doubt p_value evidence unit matches trials match_rate tries scheme "
         "client suspect suspect_sha256 key_digest research_key committed registry_digest "
-        "institution aligned unfitted_p_value reference_sha256 base_sha256 base_p_value "
-        "shown_by_base slice_match_rate slice_p_value contributors wdr wdr_bare wdr_decoy remarks "
-        "notes "
-        "threshold conclusive_threshold"
+        "institution aligned unfitted_p_value reference_sha256 base base_sha256 base_p_value "
+        "shown_by_base slice_match_rate slice_p_value contributors wdr wdr_bare wdr_decoy "
+        "wdr_own_trigger remarks notes threshold conclusive_threshold"
     )
 
 

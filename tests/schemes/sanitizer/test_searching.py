@@ -54,6 +54,15 @@ def test_the_fresh_search_finds_a_backdoor_only_where_there_is_one(server):
     assert none.success == 0 and not none.is_strong
 
 
+def test_a_patch_counts_as_a_backdoor_sooner_than_a_warp():
+    trigger = triggers.blend((1, 8, 8), 0, torch.default_generator)
+    weak, patch, warp = (
+        FoundBackdoor(trigger, *each) for each in [("patch", 0.4), ("patch", 0.6), ("warp", 0.8)]
+    )
+    assert strongest([weak, patch, warp]) is patch and patch.is_strong
+    assert not weak.is_strong and not warp.is_strong
+
+
 @settings(max_examples=15)
 @given(st.sampled_from([1, 3]), st.integers(1, 12), st.integers(1, 12), st.integers(1, 40))
 def test_the_pool_gives_valid_images_of_any_shape(channels, height, width, count):

@@ -14,7 +14,7 @@ from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.watermarks.triggers import Shape, Trigger
 
 _DRAWN, _RANDOM, _IMAGES_EACH = 13, 3, 2
-_LIKELY_SUCCESS = 0.85
+LIKELY_SUCCESS = 0.85
 # Several families find a patch or a blend, and only one finds a warp, so that is drawn more often.
 _WEIGHT_IF_LIKELY, _WEIGHT_IF_LIKELY_WARP = 3.0, 12.0
 _MOST_STRENGTH, _SOLID_SHARE = 4.0, 0.3
@@ -57,7 +57,7 @@ class TriggerPool:
     def add(self, found: Sequence[FoundBackdoor], is_thorough: bool = False) -> None:
         """A thorough search says which kinds and targets are likely, for later searches too."""
         if is_thorough:
-            self._likely |= {(f.kind, f.target) for f in found if f.success >= _LIKELY_SUCCESS}
+            self._likely |= {(f.kind, f.target) for f in found if f.success >= LIKELY_SUCCESS}
         for one in found:
             is_likely = (one.kind, one.target) in self._likely
             floor = 0.01 + (0.3 if is_thorough else 0.15) * one.success**4

@@ -14,7 +14,8 @@ from fedseal.watermarks.triggers import Trigger
 _GROUPS, _IMAGES = 10, 3
 _PATCH_AREA, _FINE_SIZE, _COARSE_SIZE, _WARP_SIZE = 0.016, 0.02, 0.05, 0.1
 _THOROUGH_STEPS, _THOROUGH_IMAGES = 32, 48
-_STRONG = 0.9
+# A relearnt model is hardly steered by any patch, but faint changes all over an image steer any.
+_STRONG_PATCH, _STRONG_OTHER = 0.5, 0.9
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class FoundBackdoor:
 
     @property
     def is_strong(self) -> bool:
-        """Whether it steers so many images that it counts as a backdoor."""
-        return self.success >= _STRONG
+        """Whether it may be a backdoor: a patch that steers half of the images, or another 90%."""
+        return self.success >= (_STRONG_PATCH if self.kind == Patches.name else _STRONG_OTHER)
 
     def to_dict(self) -> dict[str, Any]:
         """What was found, without the trigger itself.
@@ -56,7 +57,7 @@ class FoundBackdoor:
 
 
 def strongest(found: list[FoundBackdoor]) -> FoundBackdoor:
-    return max(found, key=lambda one: one.success)
+    return max(found, key=lambda one: (one.is_strong, one.success))
 
 
 def thorough_search(model: nn.Module, server_model: ServerModel) -> list[FoundBackdoor]:
