@@ -54,7 +54,7 @@ def test_changed_labels_are_refused(tmp_path):
     run(tmp_path, SMALL, whole, **data)
     labels = data["datasets"][0].tensors[1]
     labels[0] = (labels[0] + 1) % 10
-    with pytest.raises(FedsealError, match="labels or classes, .* are not those"):
+    with pytest.raises(FedsealError, match=r"labels or classes, .* are not those"):
         run(tmp_path, SMALL, whole, MORE, resume=True, **data)
 
 

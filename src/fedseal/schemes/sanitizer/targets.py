@@ -48,7 +48,9 @@ def by_gain(search: Search) -> Finding:
     bar = min(floor + _EXCESS_A_PIXEL * pixels, _MOST_EXCESS)
     least = max(bar * search.rounds, float(search.gain[leader]) / 2)
     is_reported = search.rounds >= _LEAST_UPLOADS and search.excess[leader] >= least
-    is_likely = search.gain[leader] > (_LEAST_GAIN + _GAIN_A_PIXEL * pixels) * search.rounds
+    # An upload's clean training lowers every candidate, which can hide a backdoor in a conflict.
+    lead = search.gain[leader] - search.gain.median().clamp(max=0)
+    is_likely = lead > (_LEAST_GAIN + _GAIN_A_PIXEL * pixels) * search.rounds
     return Finding(search.trigger(leader), bool(is_reported), bool(is_likely))
 
 
