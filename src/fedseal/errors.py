@@ -70,3 +70,8 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def cannot_use(error: OSError, otherwise: object) -> FedsealError:
+    """Names the file that failed, or `otherwise` if the error names none."""
+    return FedsealError(f"Cannot use {error.filename or otherwise}: {error.strerror}.")

@@ -64,6 +64,11 @@ def as_path(source: str | os.PathLike[str]) -> Path:
     return Path(source)
 
 
+def as_list(given: str | Iterable[str]) -> list[str]:
+    """A text alone is one item, and not a list of letters."""
+    return [given] if isinstance(given, str) else list(given)
+
+
 def as_paths(sources: File | Iterable[File]) -> list[Path]:
     """One file, or several."""
     if isinstance(sources, str | os.PathLike):

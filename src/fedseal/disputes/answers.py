@@ -13,7 +13,7 @@ from fedseal.parcels.documents import (
     keys_by_name,
     read_document,
 )
-from fedseal.storage import File, as_paths
+from fedseal.storage import File, as_list, as_paths
 
 Question = tuple[bytes, str]
 """The hash of a request, and the readings that a claim states for it."""
@@ -48,7 +48,7 @@ class Answers:
                     "it again, or record a refusal with --refused."
                 )
             answered[question] = disclosure
-        names = frozenset(map(recipient_name, [refused] if isinstance(refused, str) else refused))
+        names = frozenset(map(recipient_name, as_list(refused)))
         silent = {r.terms.recipient for question, r in asked.items() if question not in answered}
         if name := min(names - silent, default=None):
             raise FedsealError(

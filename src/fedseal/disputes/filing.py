@@ -15,7 +15,7 @@ from fedseal.errors import FedsealError, as_cannot_check
 from fedseal.fingerprints.queries.opening import QueryOptions
 from fedseal.registry.keys import load_key
 from fedseal.registry.registry import load_registry
-from fedseal.storage import File, as_path
+from fedseal.storage import File, as_list, as_path
 from fedseal.suspects.building import Model
 from fedseal.suspects.opening import Source
 
@@ -103,7 +103,7 @@ def claim(
     """
     file = as_path(out)
     stated = Particulars.of(case_reference, claimant_name, accused, found_at)
-    chosen = [recipients] if isinstance(recipients, str) else list(recipients)
+    chosen = as_list(recipients)
     if (key is None) == (keys is None):
         raise FedsealError("Give either --key FILE, for a mark, or --keys DIR, for fingerprints.")
     is_of_a_mark = key is not None

@@ -24,7 +24,7 @@ from fedseal.registry.entries import printable
 from fedseal.registry.registration import position_of
 from fedseal.registry.registry import Registry
 from fedseal.registry.timestamps import Dates, load_certificates
-from fedseal.storage import File, as_path, as_paths
+from fedseal.storage import File, as_list, as_path, as_paths
 from fedseal.suspects.building import Model
 from fedseal.suspects.opening import Source
 from fedseal.wording import command_line
@@ -85,7 +85,7 @@ def judge(
         FedsealError: No claim was given, or `out` holds something else.
     """
     claims, certificates = as_paths(claims), as_paths(certificates)
-    digests = [digests] if isinstance(digests, str) else list(digests)
+    digests = as_list(digests)
     disclosures = as_paths(disclosures)
     stated = Particulars.of(case_reference, claimant_name, accused, found_at, arbiter)
     if not claims:

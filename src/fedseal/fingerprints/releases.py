@@ -10,7 +10,7 @@ from torch import nn
 
 from fedseal.default_device import ignores_default_device
 from fedseal.disk import require_room
-from fedseal.errors import FedsealError, nearest
+from fedseal.errors import FedsealError, cannot_use, nearest
 from fedseal.fingerprints.cost import Cost
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.ledger import last_members
@@ -25,7 +25,7 @@ from fedseal.formats.writing.variants import (
     quantised_in,
 )
 from fedseal.progress import stage
-from fedseal.storage import File, as_path
+from fedseal.storage import File, as_list, as_path
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def issue(
                     known_hashes |= contents.write(staging / name, changed)
             destination.deliver(staging, contents.files, add_deliveries, known_hashes)
     except OSError as error:
-        raise FedsealError(f"Cannot use {error.filename or folder}: {error.strerror}.") from None
+        raise cannot_use(error, folder) from None
     return Release(
         {name: folder / name / source.relative_to(contents.home) for name in names},
         dict(sorted(contents.left_out.items())),
@@ -144,7 +144,7 @@ def open_release(
     room: float = 1,
 ) -> tuple[Contents, Marker]:
     """Reads and hashes a release, if the disk has `room` times its size for each recipient."""
-    patterns = [frozen] if isinstance(frozen, str) else list(frozen)
+    patterns = as_list(frozen)
     contents = contents_of(source, lambda f: _why_unfit(f, patterns), destination.holds_copies)
     _require_matches(contents.parts, patterns)
     copies = destination.out, destination.bytes_needed(int(room * contents.nbytes))

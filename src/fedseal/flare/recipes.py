@@ -17,7 +17,7 @@ from fedseal.flare.fingerprints import SiteFingerprints
 from fedseal.flare.sanitizer import SiteSanitizer
 from fedseal.schemes.sanitizer.scheme import SanitizerScheme
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
-from fedseal.storage import as_path
+from fedseal.storage import as_list, as_path
 
 _UNSUITABLE = {
     "nvflare.app_opt.pt.recipes.swarm": "its sites pass the model among themselves",
@@ -62,7 +62,7 @@ def add_fingerprints(
             if kind.__module__.startswith(module):
                 raise FedsealError(f"{kind.__name__} cannot be fingerprinted: {reason}.")
     _require_no_packed_checkpoint(recipe)
-    lists = _as_list(frozen), _as_list(unmarked)
+    lists = as_list(frozen), as_list(unmarked)
     _add(recipe, SiteFingerprints(_on_server(folder), strength, budget_mb, *lists))
 
 
@@ -131,7 +131,3 @@ def _on_server(folder: str | os.PathLike[str]) -> str:
     """The server works in another directory, and may have another home."""
     path = as_path(folder)
     return str(path if str(path).startswith("~") else path.absolute())
-
-
-def _as_list(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)

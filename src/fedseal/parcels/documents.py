@@ -16,7 +16,7 @@ from fedseal.records import Blob, Bytes32, Record, canonical
 from fedseal.registry.commitments import is_signed
 from fedseal.registry.entries import Name
 from fedseal.registry.keys import signing_key
-from fedseal.storage import read_json
+from fedseal.storage import as_list, read_json
 
 MAX_DOCUMENT_BYTES = 1 << 20
 MAX_MODELS = 100
@@ -200,7 +200,7 @@ def keys_by_name(given: RecipientKeys) -> dict[str, frozenset[bytes]]:
     keys: dict[str, frozenset[bytes]] = {}
     for typed, texts in (given or {}).items():
         name = recipient_name(typed)
-        own = [texts] if isinstance(texts, str) else texts
+        own = as_list(texts)
         found = {key_from_hex(text, f"public key of '{name}'") for text in own}
         keys[name] = keys.get(name, frozenset()) | found
     return keys

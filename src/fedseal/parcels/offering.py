@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fedseal.default_device import ignores_default_device
-from fedseal.errors import FedsealError
+from fedseal.errors import cannot_use
 from fedseal.fingerprints.folder import KeeperFolder, find_keeper
 from fedseal.fingerprints.recipients import release_label
 from fedseal.fingerprints.releases import open_release, require_places
@@ -58,7 +58,7 @@ def offer(
         require_places(source, [], keeper, keeper)
         marker = open_release(source, keeper, Destination(keeper, keeper, []), None, frozen)[1]
     except OSError as error:
-        raise FedsealError(f"Cannot use {error.filename or source}: {error.strerror}.") from None
+        raise cannot_use(error, source) from None
     record, hashes = KeeperFolder(keeper), tuple(m.hashed.sha256 for m in marker.released)
     tags = tuple(model_tag(sha256).hex() for sha256 in hashes)
     return Offer(record.public_key.hex(), label or record.labels.get(hashes), tags)

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from fedseal.default_device import ignores_default_device
-from fedseal.errors import FedsealError
+from fedseal.errors import FedsealError, cannot_use
 from fedseal.fingerprints.carried import require_no_offset
 from fedseal.fingerprints.folder import IssuedModel, KeeperFolder, find_keeper
 from fedseal.fingerprints.recipients import release_label
@@ -108,7 +108,7 @@ def issue_parcels(
                     )
                     parcel.file.rename(files[name])
     except OSError as error:
-        raise FedsealError(f"Cannot use {error.filename or folder}: {error.strerror}.") from None
+        raise cannot_use(error, folder) from None
     strengths = {
         part.label: released.marking.strength
         for released in marker.released

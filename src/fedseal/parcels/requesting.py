@@ -19,7 +19,7 @@ from fedseal.parcels.documents import (
 )
 from fedseal.parcels.secret_file import Secret, load_secret
 from fedseal.registry.keys import MAX_KEY_BYTES, load_key, public_key
-from fedseal.storage import File, as_path, read_json, write_document
+from fedseal.storage import File, as_list, as_path, read_json, write_document
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def request(
             "kept. To sign with the same key as before, give the earlier secret as --key."
         )
     signing_secret, is_own = _signing_secret(key)
-    tags = [model_tags] if isinstance(model_tags, str) else list(model_tags)
+    tags = as_list(model_tags)
     if len(tags) > MAX_MODELS:
         raise FedsealError(f"A request names up to {MAX_MODELS} models.")
     terms = Terms(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedseal.default_device import ignores_default_device
 from fedseal.disk import require_room
-from fedseal.errors import FedsealError
+from fedseal.errors import FedsealError, cannot_use
 from fedseal.formats.lazy_weights import Entries, LazyTensor
 from fedseal.formats.writing import ModelFile, Part, allowed
 from fedseal.parcels.documents import DeliveryNote
@@ -72,7 +72,7 @@ def unpack(parcel: File, secret: File, out: File) -> Unpacked:
             "new request, because this one can never be used again."
         ) from None
     except OSError as error:
-        raise FedsealError(f"Cannot use {error.filename or folder}: {error.strerror}.") from None
+        raise cannot_use(error, folder) from None
     note = sealed.note
     return Unpacked(folder / (sealed.index.opens or ""), note.keeper.hex(), note.release)
 

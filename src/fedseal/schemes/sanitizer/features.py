@@ -40,7 +40,9 @@ def respond(model: nn.Module, images: Tensor) -> Response:
 
 def distances(given: Response, wanted: Response) -> Tensor:
     """As (layer, image): squared distances of features, in units of their variance over images."""
-    rows = [torch.zeros(len(given.scores), device=given.scores.device)][: not given.features]
+    if not given.features:  # a model of one layer
+        return given.scores.new_zeros(1, len(given.scores))
+    rows = []
     for values, goal in zip(given.features, wanted.features):
         differences = values - goal
         squares = differences.square().flatten(1).mean(1)
