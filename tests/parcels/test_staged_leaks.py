@@ -13,6 +13,8 @@ from fedseal.parcels import packing, recovery
 from fedseal.parcels.disclosing import readings_text
 from fedseal.parcels.documents import MAX_DISCLOSURES, load_request, model_tag
 from fedseal.parcels.protocol import BLOCKS, number_of
+from fedseal.parcels.secret_file import load_secret
+from fedseal.registry.keys import public_key
 
 
 @pytest.fixture(autouse=True)
@@ -163,7 +165,7 @@ def test_a_number_from_a_real_leak_cannot_be_moved_to_another_model(tmp_path):
     other.keys, other.requests = tmp_path / "backup", parties.requests
     fedseal.issue_parcels(other.model, parties.requests["south"].file, other.keys, other.root)
     filing = other.claim(staged := other.copy_with("south", parties.bits_of("south")))
-    assert "does not show which model “south” was sent" in str(other.judge(staged))
+    assert "only the keeper says which model" in other.judge(staged).summary()[2]
     answer = other.disclose("south", filing).file
     require_refuted(other.judge(staged, disclosures=answer), "signed a note that it sent another")
     other.forge(models=(model_tag("0" * 64),))
@@ -189,6 +191,24 @@ def test_a_number_from_a_real_leak_under_a_new_keepers_key(tmp_path, monkeypatch
     else:
         finding = other.judge(staged, disclosures=other.disclose("south", filing).file)
         assert "a keeper with another key" in finding.summary()[2] and keeper in str(finding)
+        assert finding.rests_on_keeper and not finding.to_dict()["claims"][0]["proved"]
+
+
+@pytest.mark.parametrize("names_keeper", [True, False])
+def test_a_made_up_note_helps_only_where_the_request_names_no_keeper(tmp_path, names_keeper):
+    parties = Parties(tmp_path, weights())
+    keeper = fedseal.offer(parties.model, parties.keys).keeper
+    asked = parties.ask("south", keeper=keeper if names_keeper else None)
+    copy = fedseal.unpack(parties.pack(asked), asked.secret, tmp_path / "copy").copy
+    filing = parties.claim(copy)
+    honest = parties.judge(copy, disclosures=parties.disclose("south", filing).file)
+    assert not honest.rests_on_keeper and "only the keeper says" not in str(honest)
+
+    own, made_up = load_secret(asked.secret), bytes(range(32))
+    note = own.note.model_copy(update={"keeper": public_key(made_up)}).signed(made_up)
+    own.model_copy(update={"note": note}).save(asked.secret)
+    finding = parties.judge(copy, disclosures=parties.disclose("south", filing).file)
+    assert finding.verified and finding.rests_on_keeper != names_keeper
 
 
 def test_a_known_number_proves_nothing_about_a_suspect_that_does_not_show_it(parties):

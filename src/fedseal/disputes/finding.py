@@ -78,6 +78,8 @@ class Ruling:
             yield "The claimant's key is as old as the publication of the digest that was given."
         else:
             yield "The age of the claimant's key is unproven: no accepted timestamp covers it."
+            if self.outcome.with_result(Result.PROVED):
+                yield "A proof by a recipient's secret bits does not depend on that age."
         yield from (f"{part} existed by {found}." for part, found in self.also_dated)
         yield from self.stamp_problems
 

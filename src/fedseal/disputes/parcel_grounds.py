@@ -68,14 +68,14 @@ _TOO_FEW_BITS = (
     "what a recipient reports of it."
 )
 _OPEN_TO_ANY_MODEL = (
-    "That request names no model, so the number does not show which model {name} was sent. If it "
-    "was another one, {name} can show the note that the keeper signed, and the claim then fails: "
-    "{command}"
+    " Its request names no model, so only the keeper says which model that copy was of. {name} can "
+    "dispute that with the note that came in its parcel."
 )
 _NOTE_OF_ANOTHER_KEEPER = (
-    " But its request names neither keeper nor model, and {name} shows a note that the copy came "
-    "from a keeper with another key. Anybody can sign such a note. If a contract gives that key "
-    "as the keeper's, the copy that got out was not from this claimant's parcel."
+    "The suspect shows the secret bits of {name}, so its copy of some model got out. But its request names "
+    "neither keeper nor model, and it shows a note that its parcel came from a keeper with another "
+    "key. The claimant could have taken the bits from that copy, and made the suspect itself. "
+    "Or {name} could have made the note."
 )
 _UNSETTLED = (
     "The disclosure of {name} neither convicts nor clears it: the suspect shows too little of the "
@@ -141,19 +141,29 @@ class ParcelEvidence(Record):
             found = ParcelVerdict(Result.OPEN, reason, (how,), _agreement(read, odds).p_value)
         details = [self._terms(name), *found.details]
         if found.result is Result.PROVED and not keys:
-            found = replace(found, result=Result.LACKS_KEY, reason=_LACKS_KEY)
+            found = replace(found, result=Result.UNBOUND, reason=_LACKS_KEY)
         if keys:
             details.append("The key that signed that request is the one that the arbiter gave.")
         elif registry and registered_key(registry, recipient) == self.request.terms.public_key:
             details.append(_IN_THE_REGISTRY.format(name=name))
-        terms, note = self.request.terms, self._note_in(disclosure)
-        if found.result is Result.PROVED and not terms.models:
-            if not disclosure:
-                details.append(_OPEN_TO_ANY_MODEL.format(name=name, command=self._command))
-            elif note and note.keeper != case.claimant and not terms.keeper:
-                found = replace(found, reason=found.reason + _NOTE_OF_ANOTHER_KEEPER)
-                details.append(f"The note of {name} is signed with the key {note.keeper.hex()}.")
-        return replace(found, details=tuple(details))
+        found = replace(found, details=tuple(details))
+        if found.result is Result.PROVED and not self.request.terms.models:
+            return self._for_open_request(found, name, self._note_in(disclosure), case.claimant)
+        return found
+
+    def _for_open_request(
+        self, found: ParcelVerdict, name: str, note: DeliveryNote | None, claimant: bytes
+    ) -> ParcelVerdict:
+        """Whoever has seen a real leak knows its number, and can put that on another model."""
+        if note and note.keeper == claimant:
+            detail = f"The note that {name} shows is the claimant's, and names the models claimed."
+        elif note and not self.request.terms.keeper:
+            detail = f"The note of {name} is signed with the key {note.keeper.hex()}."
+            found = replace(found, result=Result.UNBOUND, reason=_NOTE_OF_ANOTHER_KEEPER)
+        else:
+            detail = f"If it was sent another model, {name} shows that with: {self._command}"
+            found = replace(found, reason=found.reason + _OPEN_TO_ANY_MODEL)
+        return replace(found, details=(*found.details, detail))
 
     def _note_in(self, disclosure: Disclosure | None) -> DeliveryNote | None:
         """The note that the accused shows, if it is signed and answers this request."""

@@ -8,8 +8,8 @@ from enum import Enum, auto
 class Result(Enum):
     PROVED = auto()
     """The suspect shows bits that only the recipient knew."""
-    LACKS_KEY = auto()
-    """The same, but nothing shows that the request is the recipient's."""
+    UNBOUND = auto()
+    """The same, but nothing shows that the request is the recipient's, or for this keeper."""
     OPEN = auto()
     """Nothing shows the bits, so the keeper could have made the suspect."""
     REFUTED = auto()
@@ -28,7 +28,7 @@ class ParcelVerdict:
 
     @property
     def shows_bits(self) -> bool:
-        return self.result in (Result.PROVED, Result.LACKS_KEY)
+        return self.result in (Result.PROVED, Result.UNBOUND)
 
 
 def reasons(verdicts: Mapping[str, ParcelVerdict]) -> tuple[str, ...]:
