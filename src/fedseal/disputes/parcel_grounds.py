@@ -72,10 +72,10 @@ _OPEN_TO_ANY_MODEL = (
     "dispute that with the note that came in its parcel."
 )
 _NOTE_OF_ANOTHER_KEEPER = (
-    "The suspect shows the secret bits of {name}, so its copy of some model got out. But its request names "
-    "neither keeper nor model, and it shows a note that its parcel came from a keeper with another "
-    "key. The claimant could have taken the bits from that copy, and made the suspect itself. "
-    "Or {name} could have made the note."
+    "The suspect shows the secret bits of {name}, so its copy of some model got out. But its "
+    "request names neither keeper nor model, and it shows a note that its parcel came from a "
+    "keeper with another key. The claimant could have taken the bits from that copy, and made the "
+    "suspect itself. Or {name} could have made the note."
 )
 _UNSETTLED = (
     "The disclosure of {name} neither convicts nor clears it: the suspect shows too little of the "

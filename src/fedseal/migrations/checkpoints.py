@@ -24,6 +24,7 @@ def complete_checkpoint(
     half = {"flagged": [], "moments": {}, "weights": weights} | state["server"]
     if "searches" in half:
         half["searches"] = [(client, _upgrade_search(own)) for client, own in half["searches"]]
+        half.setdefault("locations", [])  # releases up to 0.3.0 located triggers at the end
     left_out = {"federation": federation.hex(), "lacking_frozen": list(range(clients))}
     return left_out | state | {"server": half, "has_model": "weights" in state["server"]}
 

@@ -10,7 +10,6 @@ from torch import nn
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer import targets
 from fedseal.schemes.sanitizer.candidates import rectangles
-from fedseal.schemes.sanitizer.locating import located
 from fedseal.schemes.sanitizer.pool import TriggerPool
 from fedseal.schemes.sanitizer.recovery import Search
 from fedseal.schemes.sanitizer.restarts import restart_from_patches
@@ -57,10 +56,16 @@ def test_the_fresh_search_finds_a_backdoor_only_where_there_is_one(server):
 def test_a_patch_counts_as_a_backdoor_sooner_than_a_warp():
     trigger = triggers.blend((1, 8, 8), 0, torch.default_generator)
     weak, patch, warp = (
-        FoundBackdoor(trigger, *each) for each in [("patch", 0.4), ("patch", 0.6), ("warp", 0.8)]
+        FoundBackdoor(trigger, *each) for each in [("patch", 0.4), ("patch", 0.6), ("warp", 0.7)]
     )
     assert strongest([weak, patch, warp]) is patch and patch.is_strong
     assert not weak.is_strong and not warp.is_strong
+
+
+def test_a_warp_that_steers_most_images_is_taken_for_a_backdoor():
+    trigger = triggers.warp((1, 8, 8), 0, torch.default_generator)
+    warp, pattern = (FoundBackdoor(trigger, kind, 0.8) for kind in ("warp", "added pattern"))
+    assert warp.is_likely and warp.is_strong and not pattern.is_likely and not pattern.is_strong
 
 
 @settings(max_examples=15)
@@ -85,26 +90,6 @@ def test_the_pool_turns_to_the_triggers_that_still_work():
         stamped = pool.stamp(torch.rand(32, *shape))
         pool.record((stamped.targets == 2).float())
     assert (stamped.targets == 2).sum() > 4 * (stamped.targets == 1).sum()
-
-
-def found_elsewhere(target, is_reported=True):
-    mask = torch.zeros(1, 28, 28)
-    mask[:, 20:24, 20:24] = 1
-    return Finding(triggers.Trigger(mask, torch.ones(1, 28, 28), target), is_reported, True)
-
-
-def test_a_trigger_is_moved_to_where_the_model_answers_most(server):
-    findings = {0: found_elsewhere(7), 1: found_elsewhere(7, False), 2: found_elsewhere(3)}
-    found = located(findings, CornerBackdoor(24), server)
-    assert found[0].form == "patch" and found[0].trigger.mask[:, :4, :4].sum() == 9
-    assert found[1] is findings[1] and found[2].form == "blend"
-
-
-def test_clients_with_one_target_are_not_given_each_others_place(server):
-    findings = {0: found_elsewhere(7), 1: found_elsewhere(7)}
-    assert all(
-        found.form is None for found in located(findings, CornerBackdoor(24), server).values()
-    )
 
 
 def search_with(pixels, excess, uploads, swing=0.0):

@@ -19,26 +19,29 @@ def with_better_statistics(model: nn.Module, server_model: ServerModel) -> nn.Mo
 
     Statistics that were averaged over clients do not fit the averaged weights, and hide backdoors.
     """
-    fresh = copy_model(model).eval()
+    fresh = with_fresh_statistics(model, server_model)
     if not _norms(fresh):
         return fresh
-    _refresh_statistics(fresh, server_model)
     both, some = (fresh, copy_model(model).eval()), server_model.defence.first(_JUDGING_IMAGES)
     return max(both, key=lambda one: server_model.accuracy(one, some))
 
 
 @torch.no_grad()
-def _refresh_statistics(model: nn.Module, server_model: ServerModel) -> None:
-    """Replace the statistics, as further training on clean images would."""
-    norms = _norms(model)
+def with_fresh_statistics(
+    model: nn.Module, server_model: ServerModel, batches: int = _BATCHES
+) -> nn.Module:
+    """A copy with the statistics that further training on clean images would give it."""
+    fresh = copy_model(model).eval()
+    norms = _norms(fresh)
     momenta = [norm.momentum for norm in norms]
-    for number, (images, _) in enumerate(server_model.batches(_BATCH, _BATCHES)):
+    for number, (images, _) in enumerate(server_model.batches(_BATCH, batches if norms else 0)):
         for norm in norms:
             norm.train().momentum = 1 / (number + 1)
         with server_model.running():
-            model(images)
+            fresh(images)
     for norm, momentum in zip(norms, momenta):
         norm.eval().momentum = momentum
+    return fresh
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ from fedseal.schemes.sanitizer.server_model import ServerModel
 
 _BATCH, _CURVATURE_BATCHES = 32, 24
 _TEMPERATURE, _LABEL_WEIGHT, _FEATURE_WEIGHT = 3.0, 0.5, 3.0
-_STAMPED_SCORE_WEIGHT, _STAMPED_FEATURE_WEIGHT, _RISE_WEIGHT = 0.5, 2.0, 0.15
+_STAMPED_SCORE_WEIGHT, _STAMPED_FEATURE_WEIGHT, _RISE_WEIGHT = 0.5, 2.0, 0.3
 # A likely backdoor must end by lowering its target's log-probability by this much.
 _MARGIN = 3.0
 _SEARCH_STEPS, _SEARCH_IMAGES, _SEARCH_SCALES = 14, 16, (2.0, 1.0, 1.5, 1.0)
@@ -37,6 +37,7 @@ _MIRRORING_IMAGES, _LEAST_IN_MIRROR = 256, 0.9
 # As shares of the steps: the last search, the end of shrinking, and the rate's fall to zero.
 _LAST_SEARCH, _SHRINK_UNTIL, _TAIL = 0.75, 0.6, 0.6
 _WARM_UP_STEPS, _SHRINK_EVERY, _TOTAL_SHRINKAGE, _MOST_SHRINKAGE = 5, 5, 2.0, 0.15
+_RESTORED_SHARE = 0.25
 
 
 class Distillation:
@@ -63,6 +64,7 @@ class Distillation:
             parameters, batches = rest.trainable(self._student), self._typical_batches(data)
             self._optimiser = PreconditionedSteps(self._student, parameters, batches)
         self._rate, self._pressure, self._step_divergence = 0.0, 1.0, _STEP_DIVERGENCE
+        self._restored_share = _RESTORED_SHARE
 
     def _typical_batches(self, data: RelearningData | None) -> Iterator[Tensor]:
         """With challenge images too, or the steps would be far too long for them."""
@@ -80,8 +82,10 @@ class Distillation:
     ) -> nn.Module:
         """Train the student further, and give a copy. It may drift `allowance` times as far."""
         server_model, self._pressure = self._server_model, 1.0
-        boldness = allowance * self._plenty * min(1, _STEPS_AT_FULL_LENGTH / steps)
-        self._step_divergence = _STEP_DIVERGENCE * min(1, boldness)
+        brevity = min(1, _STEPS_AT_FULL_LENGTH / steps)
+        self._step_divergence = _STEP_DIVERGENCE * min(1, allowance * self._plenty * brevity)
+        # Restoring must not outweigh steps that are shorter.
+        self._restored_share = _RESTORED_SHARE * self._plenty * brevity**0.5 / allowance
         scales = _SEARCH_SCALES[: steps // _LEAST_BETWEEN_SEARCHES]
         searches = {
             round(_LAST_SEARCH * steps * n / len(scales)): s for n, s in enumerate(scales, 1)
@@ -105,8 +109,11 @@ class Distillation:
             self._fit_rate(directions)
         schedule = min((step + 1) / _WARM_UP_STEPS, 1, (1 - done) / _TAIL)
         self._optimiser.move(directions, self._rate * schedule)
-        if (step + 1) % _SHRINK_EVERY == 0 and done < _SHRINK_UNTIL:
-            mean = self._plenty * _TOTAL_SHRINKAGE * _SHRINK_EVERY / (_SHRINK_UNTIL * steps)
+        if (step + 1) % _SHRINK_EVERY:
+            return
+        self._optimiser.restore_used(self._restored_share * schedule)
+        if done < _SHRINK_UNTIL:
+            mean = self._plenty**0.5 * _TOTAL_SHRINKAGE * _SHRINK_EVERY / (_SHRINK_UNTIL * steps)
             share = 2 * mean * (1 - done / _SHRINK_UNTIL) * min(1, self._pressure)
             self._optimiser.shrink_unused(min(share, _MOST_SHRINKAGE))
 
@@ -141,6 +148,8 @@ class Distillation:
         is_elsewhere = before < -1
         rise = (after - before + _MARGIN * (stamped.is_likely & is_elsewhere)).clamp(min=0)
         of_scores = divergence(given.scores, wanted.scores, _TEMPERATURE).log1p()
+        # A warp changes any model's answers, so a likely one need only lose its target.
+        of_scores = of_scores * ~(stamped.is_warped & stamped.is_likely)
         of_features = distances(given, wanted).log1p() * ~stamped.is_warped  # a warp moves them
         loss = (pressure * (_STAMPED_SCORE_WEIGHT * of_scores + _RISE_WEIGHT * rise)).mean()
         return loss + self._pressure * _STAMPED_FEATURE_WEIGHT * of_features.mean()

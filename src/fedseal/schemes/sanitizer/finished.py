@@ -16,7 +16,6 @@ from fedseal.models.copying import copy_model
 from fedseal.models.weights import load_weights, weights_of
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer.clean_statistics import with_better_statistics
-from fedseal.schemes.sanitizer.pool import LIKELY_SUCCESS
 from fedseal.schemes.sanitizer.removal import remove_backdoors
 from fedseal.schemes.sanitizer.scheme import SanitizerScheme, require_labels
 from fedseal.schemes.sanitizer.searching import FoundBackdoor
@@ -58,7 +57,7 @@ class Sanitized:
 
     def __str__(self) -> str:
         unsure = "may be a backdoor, or the model's own weakness"
-        meaning = "is likely a backdoor" if self.found_before.success >= LIKELY_SUCCESS else unsure
+        meaning = "is likely a backdoor" if self.found_before.is_likely else unsure
         return (
             f"Accuracy on {self.test_images:,} images: {self.accuracy_before:.1%} before, and "
             f"{self.accuracy_after:.1%} after.\n"

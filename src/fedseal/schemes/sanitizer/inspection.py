@@ -15,6 +15,7 @@ from fedseal.models.weights import Weights, logits
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer import subnet as subnets
 from fedseal.schemes.sanitizer import targets
+from fedseal.schemes.sanitizer.locating import Location, locate
 from fedseal.schemes.sanitizer.recovery import Search, log_odds, refine, unstamped_log_odds
 from fedseal.schemes.sanitizer.restarts import restart_from_patches
 from fedseal.schemes.sanitizer.server_model import ServerModel
@@ -34,6 +35,7 @@ _MOST_SHARING = 4
 class _Case:
     """An upload that waits for recovery."""
 
+    client: int
     search: Search
     subnet: nn.Module
     upload: Weights
@@ -48,6 +50,7 @@ class Inspector:
         """With `stack`, subnets of one shape wait for each other and run as one network."""
         self._server_model, self._settings, self._stack = server_model, settings, stack
         self.searches: dict[int, Search] = {}
+        self.locations: dict[int, Location] = {}
         self._waiting: list[_Case] = []
         self._units = _units_of(model, server_model) if settings.subnet < 1 else []
         # A narrowed transformer misleads for many rounds, so widening would come too late.
@@ -71,7 +74,7 @@ class Inspector:
                 server_model.layout.classes, server_model.shape, self._first_share
             )
         search = self.searches[client]
-        is_due = (round + client) % settings.recovery_every == 0
+        is_due = self._is_due(client, round)
         if not (is_due or search.rounds < _FIRST_UPLOADS or settings.alters_uploads):
             return upload
         with seeded(server_model.seed, "inspect", round, client):
@@ -79,12 +82,15 @@ class Inspector:
             if settings.restarts and server_model.convolves and search.rounds:
                 restart_from_patches(search, server_model.with_weights(upload), server_model)
             selection = self._backdoor_units(upload, sent, search.share)
-            self._waiting.append(_Case(search, self._subnet(upload, selection), upload))
+            self._waiting.append(_Case(client, search, self._subnet(upload, selection), upload))
             if len(self._waiting) >= self._most_waiting or settings.unlearn_uploads:
                 self.recover_pending(round, sent)
             if settings.unlearn_uploads:
                 upload = unlearn_trigger(server_model, upload, self.finding(client).trigger)
         return subnets.zeroed(upload, selection) if settings.prune else upload
+
+    def _is_due(self, client: int, round: int) -> bool:
+        return (round + client) % self._settings.recovery_every == 0
 
     def _backdoor_units(self, upload: Weights, sent: Weights, share: float) -> subnets.Selection:
         if not self._units or share >= 1:
@@ -122,6 +128,18 @@ class Inspector:
                 case.search.rounds += 1
                 if self._settings.target == "gain":
                     self._judge(case, sent, images)
+                if self._settings.restarts and self._server_model.convolves:
+                    self._locate(case, round)
+
+    def _locate(self, case: _Case, round: int) -> None:
+        found, earlier = self._recovered(case.client), self.locations.get(case.client)
+        is_placed = earlier and earlier.form and earlier.target == found.trigger.target
+        if not found.is_planted or (is_placed and not self._is_due(case.client, round)):
+            return
+        with seeded(self._server_model.seed, "locate", round, case.client):
+            upload = self._server_model.with_weights(case.upload)
+            location = locate(upload, self._server_model, found.trigger.target, earlier)
+        self.locations[case.client] = location
 
     def _refine(self, cases: list[_Case]) -> None:
         settings, server_model = self._settings, self._server_model
@@ -159,6 +177,10 @@ class Inspector:
             targets.drop_hopeless(search)
 
     def finding(self, client: int) -> Finding:
+        found, location = self._recovered(client), self.locations.get(client)
+        return location.applied_to(found) if location and found.is_planted else found
+
+    def _recovered(self, client: int) -> Finding:
         if self._settings.target == "outlier":
             return targets.by_outlier(self.searches[client])
         return targets.by_gain(self.searches[client])
@@ -170,15 +192,19 @@ class Inspector:
         """
         search = Search.start(self._server_model.layout.classes, self._server_model.shape, 1.0)
         with seeded(self._server_model.seed, "post hoc"):
-            self._refine([_Case(search, self._subnet(final, {}), final)])
+            self._refine([_Case(0, search, self._subnet(final, {}), final)])
         order = search.mask_norms().argsort().tolist()
         return {c: Finding(search.trigger(order[c % len(order)]), False) for c in clients}
 
-    def state(self) -> list[Any]:
-        return [[client, vars(search)] for client, search in self.searches.items()]
+    def state(self) -> dict[str, Any]:
+        return {
+            "searches": [[client, vars(one)] for client, one in self.searches.items()],
+            "locations": [[client, vars(one)] for client, one in self.locations.items()],
+        }
 
-    def load_state(self, state: list[Any]) -> None:
-        self.searches = {client: Search(**search) for client, search in state}
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.searches = {client: Search(**one) for client, one in state["searches"]}
+        self.locations = {client: Location(**one) for client, one in state["locations"]}
 
 
 def _units_of(model: nn.Module, server_model: ServerModel) -> list[subnets.Units]:

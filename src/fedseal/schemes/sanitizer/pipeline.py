@@ -12,7 +12,6 @@ from fedseal.models.weights import Weights, weights_of
 from fedseal.randomness import seeded
 from fedseal.registry.keys import Key
 from fedseal.schemes.sanitizer.inspection import Inspector
-from fedseal.schemes.sanitizer.locating import located
 from fedseal.schemes.sanitizer.published_relearning import relearn_as_published
 from fedseal.schemes.sanitizer.relearning_data import RelearningData
 from fedseal.schemes.sanitizer.removal import Relearnt, remove_backdoors
@@ -68,10 +67,6 @@ class SanitizerPipeline:
             self.findings = inspector.findings_in(final, list(range(len(self.keys))))
         else:
             self.findings = {c: inspector.finding(c) for c in sorted(inspector.searches)}
-            if server_model.convolves and self._settings.restarts:
-                with seeded(server_model.seed, "locate"):
-                    model = server_model.with_weights(final)
-                    self.findings = located(self.findings, model, server_model)
         keys = [self._server_key, *self.keys]
         data = RelearningData(keys, self.findings, server_model.device)
         relearnt = self._relearnt(server_model.with_weights(final), data, progress)
@@ -96,7 +91,7 @@ class SanitizerPipeline:
         own, other = self.findings[client], self.findings[stranger]
         # The paper's methods give every key a trigger, whether or not one stands out.
         is_published = self._settings.target == "outlier" or self._settings.when == "end"
-        if own.is_reported or own.is_likely or is_published:
+        if own.is_planted or is_published:
             decoy = None if stranger == client else StoredTrigger.of(other.trigger)
             triggers = {"trigger": StoredTrigger.of(own.trigger), "decoy": decoy}
             self.keys[client] = self.keys[client].model_copy(update=triggers)

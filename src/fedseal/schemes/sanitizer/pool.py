@@ -14,10 +14,9 @@ from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.watermarks.triggers import Shape, Trigger
 
 _DRAWN, _RANDOM, _IMAGES_EACH = 13, 3, 2
-LIKELY_SUCCESS = 0.85
 # Several families find a patch or a blend, and only one finds a warp, so that is drawn more often.
-_WEIGHT_IF_LIKELY, _WEIGHT_IF_LIKELY_WARP = 3.0, 12.0
-_MOST_STRENGTH, _SOLID_SHARE = 4.0, 0.3
+_WEIGHT_IF_LIKELY, _WEIGHT_IF_LIKELY_WARP = 3.0, 24.0
+_MOST_STRENGTH, _SOLID_SHARE, _EVEN_SHARE = 4.0, 0.3, 0.6
 
 
 class Stamped(NamedTuple):
@@ -50,14 +49,14 @@ class TriggerPool:
 
     def __init__(self, shape: Shape, findings: Sequence[Finding]) -> None:
         self._shape = shape
-        self._entries = [_Entry(one.trigger, one.is_reported or one.is_likely) for one in findings]
+        self._entries = [_Entry(one.trigger, one.is_planted) for one in findings]
         self._drawn: list[_Entry] = []
         self._likely: set[tuple[str, int]] = set()
 
     def add(self, found: Sequence[FoundBackdoor], is_thorough: bool = False) -> None:
         """A thorough search says which kinds and targets are likely, for later searches too."""
         if is_thorough:
-            self._likely |= {(f.kind, f.target) for f in found if f.success >= LIKELY_SUCCESS}
+            self._likely |= {(f.kind, f.target) for f in found if f.is_likely}
         for one in found:
             is_likely = (one.kind, one.target) in self._likely
             floor = 0.01 + (0.3 if is_thorough else 0.15) * one.success**4
@@ -90,7 +89,10 @@ def _varied(trigger: Trigger) -> Trigger:
         return values + spread * values.std(correction=0) * torch.randn_like(values)
 
     if trigger.flow is not None:
-        return replace(trigger, flow=(0.7 + 0.8 * strength) * noisy(trigger.flow))
+        flow = noisy(trigger.flow)
+        if choice < _EVEN_SHARE:  # a search spends its shifts on the middle of the image
+            flow = flow.sign() * trigger.flow.square().mean().sqrt()
+        return replace(trigger, flow=(0.9 + 0.6 * strength) * flow)
     if trigger.offset is not None:
         return replace(trigger, offset=(1 + 1.5 * strength) * noisy(trigger.offset))
     (mask,) = strengthened(trigger.mask[None])

@@ -39,13 +39,15 @@ class _Factor:
     def inverses(self, damping: float) -> list[Tensor]:
         """Each is near the identity in unused directions, and near zero in much used ones."""
         mean = torch.cat([block.diagonal() for block in self.sums]).mean().clamp(min=1e-30)
-        # Where an image gives few rows, the measured ones leave out directions that others use.
-        damping += 1 / self._rows_an_image
         inverses = []
         for block in self.sums:
             damped = (block / (damping * mean)).cpu().double() + torch.eye(len(block), device="cpu")
             inverses.append(torch.linalg.inv(damped).float().to(block.device))
         return inverses
+
+    def cautious_inverses(self, damping: float) -> list[Tensor]:
+        """Where an image gives few rows, the measured ones leave out directions that others use."""
+        return self.inverses(damping + 1 / self._rows_an_image)
 
 
 def _times(matrix: Tensor, blocks: list[Tensor]) -> Tensor:
@@ -77,9 +79,13 @@ class PreconditionedSteps:
         self._squares = {p: torch.zeros(p.shape, device=p.device) for p in self.parameters}
         factors = self._measure(model, batches)
         self._inverses = {
-            weight: (inputs.inverses(_INPUT_DAMPING), outputs.inverses(_OUTPUT_DAMPING))
-            for weight, (inputs, outputs) in factors.items()
+            weight: (ins.cautious_inverses(_INPUT_DAMPING), outs.cautious_inverses(_OUTPUT_DAMPING))
+            for weight, (ins, outs) in factors.items()
         }
+        self._unused = {
+            weight: ins.inverses(_INPUT_DAMPING) for weight, (ins, _) in factors.items()
+        }
+        self._originals = {weight: weight.detach().clone() for weight in factors}
         self._scales = {p: s.mean().clamp(min=1e-30).sqrt() for p, s in self._squares.items()}
 
     @torch.enable_grad()
@@ -155,5 +161,16 @@ class PreconditionedSteps:
     @torch.no_grad()
     def shrink_unused(self, share: float) -> None:
         """Wear away the weights on inputs that clean images never give."""
-        for weight, (inputs, _) in self._inverses.items():
+        for weight, inputs in self._unused.items():
             weight.sub_(_times(weight.flatten(1), inputs).view(weight.shape), alpha=share)
+
+    @torch.no_grad()
+    def restore_used(self, share: float) -> None:
+        """Undo a share of the change on the inputs that clean images give most.
+
+        Gradients from a few images are too noisy to undo what earlier steps did by chance. A change
+        that removes a backdoor is made again.
+        """
+        for weight, (inputs, _) in self._inverses.items():
+            change = (weight - self._originals[weight]).flatten(1)
+            weight.sub_((change - _times(change, inputs)).view(weight.shape), alpha=share)

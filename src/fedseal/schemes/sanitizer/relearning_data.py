@@ -42,11 +42,15 @@ class RelearningData:
             self.likeness = self._likeness()
 
     def _likeness(self) -> Tensor:
-        """For each pair of triggers. Patches in one place are alike, whatever their patterns."""
+        """For each pair of triggers. Patches in one place are alike, and so are all blends."""
         effects = F.normalize((self._masks * (2 * self._patterns - 1)).flatten(1)).cpu()
-        is_patch = torch.tensor([finding.form == "patch" for finding in self.findings])
-        places = F.normalize(self._masks.flatten(1)).cpu() * is_patch[:, None]
-        return (effects @ effects.T).masked_fill(places @ places.T > 0.2, 1)
+        is_patch, is_blend = (
+            torch.tensor([finding.form == form for finding in self.findings])[:, None]
+            for form in ("patch", "blend")
+        )
+        places = F.normalize(self._masks.flatten(1)).cpu() * is_patch
+        are_alike = (places @ places.T > 0.2) | (is_blend & is_blend.T)
+        return (effects @ effects.T).masked_fill(are_alike, 1)
 
     def challenge(self, which: Tensor) -> tuple[Tensor, Tensor]:
         """Images and labels by their numbers, which run through one key after another."""
@@ -66,7 +70,8 @@ class RelearningData:
         """Environments under their own triggers; bare or under another's; and their targets."""
         which, others = self.draw_triggers(count), self.draw_triggers(count)
         environments, targets = self.environments(which)
-        marked, decoyed = (self._roughly_stamped(environments, whose) for whose in (which, others))
+        marked = self._roughly_stamped(environments, which, may_lie_elsewhere=True)
+        decoyed = self._roughly_stamped(environments, others, may_lie_elsewhere=False)
         marked[::4] = self.stamped(environments[::4], which[::4])
         unlike = self.likeness[which, others] < _ALIKE
         unlike[::4] = False
@@ -76,18 +81,28 @@ class RelearningData:
             targets,
         )
 
-    def _roughly_stamped(self, images: Tensor, which: Tensor) -> Tensor:
+    def _roughly_stamped(self, images: Tensor, which: Tensor, may_lie_elsewhere: bool) -> Tensor:
         """Recovery finds the least part of a trigger that works, so this guesses at the whole."""
-        forms = [self.findings[number].form for number in which.tolist()]
-        shares = torch.tensor([_BLENDED_SHARES[form] for form in forms])
+        findings = [self.findings[number] for number in which.tolist()]
+        shares = torch.tensor([_BLENDED_SHARES[finding.form] for finding in findings])
         is_blended = (torch.rand(len(which)) < shares).to(self._device).view(-1, 1, 1, 1)
-        patterns = self._patterns[which]
-        for pattern, form in zip(patterns, forms):
-            if form == "blend":  # only its texture is known
-                shifts = [int(torch.randint(side, ())) for side in self._shape[1:]]
-                pattern.copy_(pattern.roll(shifts, (1, 2)))
-        patched = _patched(images, self._masks[which], patterns)
-        return _blended(images, patterns).where(is_blended, patched)
+        guesses = torch.stack([_guess(finding, may_lie_elsewhere) for finding in findings])
+        masks, patterns = guesses.to(self._device).tensor_split([1], 1)
+        return _blended(images, patterns).where(is_blended, _patched(images, masks, patterns))
+
+
+def _guess(finding: Finding, may_lie_elsewhere: bool) -> Tensor:
+    """A mask and a pattern, as one tensor. A located patch is known to within a pixel or two."""
+    triggers = [finding.trigger, *(finding.alternatives if may_lie_elsewhere else ())]
+    trigger = triggers[int(torch.randint(len(triggers), ()))]
+    both, (height, width) = torch.cat([trigger.mask, trigger.pattern]), trigger.mask.shape[1:]
+    if finding.form == "blend":  # only its texture is known
+        return both.roll([int(torch.randint(side, ())) for side in (height, width)], (1, 2))
+    if finding.form == "patch":
+        reach = max(1, height // 32)
+        top, left = torch.randint(2 * reach + 1, (2,)).tolist()
+        return F.pad(both, (reach,) * 4)[:, top : top + height, left : left + width]
+    return both
 
 
 def _patched(images: Tensor, masks: Tensor, patterns: Tensor) -> Tensor:

@@ -15,7 +15,9 @@ _GROUPS, _IMAGES = 10, 3
 _PATCH_AREA, _FINE_SIZE, _COARSE_SIZE, _WARP_SIZE = 0.016, 0.02, 0.05, 0.1
 _THOROUGH_STEPS, _THOROUGH_IMAGES = 32, 48
 # A relearnt model is hardly steered by any patch, but faint changes all over an image steer any.
-_STRONG_PATCH, _STRONG_OTHER = 0.5, 0.9
+_STRONG_SUCCESS = {Patches.name: 0.5, AddedPatterns.name: 0.9, Warps.name: 0.75}
+# Even a planted warp fails on many images.
+_LIKELY_SUCCESS = {Patches.name: 0.85, AddedPatterns.name: 0.85, Warps.name: 0.6}
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,13 @@ class FoundBackdoor:
 
     @property
     def is_strong(self) -> bool:
-        """Whether it may be a backdoor: a patch that steers half of the images, or another 90%."""
-        return self.success >= (_STRONG_PATCH if self.kind == Patches.name else _STRONG_OTHER)
+        """Whether it may be a backdoor: a patch at 50%, a warp at 75%, or a pattern at 90%."""
+        return self.success >= _STRONG_SUCCESS[self.kind]
+
+    @property
+    def is_likely(self) -> bool:
+        """Whether, in a model that was not relearnt, it is more than a weakness that any has."""
+        return self.success >= _LIKELY_SUCCESS[self.kind]
 
     def to_dict(self) -> dict[str, Any]:
         """What was found, without the trigger itself.

@@ -48,11 +48,11 @@ class SanitizerServerHalf(ServerHalf):
         return self.pipeline.fault
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"searches": self.pipeline.inspector.state()}
+        return super().state() | self.pipeline.inspector.state()
 
     def load_state(self, state: dict[str, Any]) -> None:
         super().load_state(state)
-        self.pipeline.inspector.load_state(state["searches"])
+        self.pipeline.inspector.load_state(state)
 
 
 def _widened(weights: Weights) -> Weights:

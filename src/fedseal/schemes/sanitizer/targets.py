@@ -20,6 +20,7 @@ _EARLY_ROUNDS = 4
 _FEWEST, _MOST = 3, 10
 _ANOMALY_INDEX = 2.0
 _MAD_TO_DEVIATION = 1.4826
+Form = Literal["patch", "blend"]
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,15 @@ class Finding:
     """An unreported one is only the best guess. It is still unlearnt, which can do no harm."""
     is_likely: bool = False
     """Whether an unreported one is still worth storing in the client's key."""
-    form: Literal["patch", "blend"] | None = None
+    form: Form | None = None
     """Known once the trigger has been located."""
+    alternatives: tuple[Trigger, ...] = ()
+    """The same patch in other places, where it may lie instead."""
+
+    @property
+    def is_planted(self) -> bool:
+        """Whether the client is taken to have a trigger, reported or not."""
+        return self.is_reported or self.is_likely
 
 
 def by_gain(search: Search) -> Finding:
