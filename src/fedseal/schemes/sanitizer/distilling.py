@@ -62,7 +62,7 @@ class Distillation:
         self.pool = TriggerPool(rest.shape, data.findings if data else [])
         with rest.running():
             parameters, batches = rest.trainable(self._student), self._typical_batches(data)
-            self._optimiser = PreconditionedSteps(self._student, parameters, batches)
+            self._optimiser = PreconditionedSteps(self._student, parameters, batches, bool(data))
         self._rate, self._pressure, self._step_divergence = 0.0, 1.0, _STEP_DIVERGENCE
         self._restored_share = _RESTORED_SHARE
 
@@ -84,8 +84,8 @@ class Distillation:
         server_model, self._pressure = self._server_model, 1.0
         brevity = min(1, _STEPS_AT_FULL_LENGTH / steps)
         self._step_divergence = _STEP_DIVERGENCE * min(1, allowance * self._plenty * brevity)
-        # Restoring must not outweigh steps that are shorter.
-        self._restored_share = _RESTORED_SHARE * self._plenty * brevity**0.5 / allowance
+        # Restoring must not outweigh steps that are shorter, or that learn from few images.
+        self._restored_share = _RESTORED_SHARE * self._plenty**2 * brevity**0.5 / allowance
         scales = _SEARCH_SCALES[: steps // _LEAST_BETWEEN_SEARCHES]
         searches = {
             round(_LAST_SEARCH * steps * n / len(scales)): s for n, s in enumerate(scales, 1)

@@ -15,6 +15,8 @@ from torch.nn import functional as F
 from fedseal.models.weights import logits
 
 _INPUT_DAMPING, _OUTPUT_DAMPING = 0.03, 0.1
+# As a multiple of the mean over all directions.
+_MOST_USED = 1.0 + _INPUT_DAMPING
 _WIDEST_BLOCK, _MOST_ROWS = 1024, 4096
 _MOMENTUM = 0.9
 
@@ -72,8 +74,13 @@ class PreconditionedSteps:
     """An optimiser for a model's matrices and kernels. Each moves the answers about as much."""
 
     def __init__(
-        self, model: nn.Module, parameters: Sequence[nn.Parameter], batches: Iterable[Tensor]
+        self,
+        model: nn.Module,
+        parameters: Sequence[nn.Parameter],
+        batches: Iterable[Tensor],
+        needs_room: bool = False,
     ) -> None:
+        """A model that `needs_room` for keys is restored only on its most used inputs."""
         self.parameters = [p for p in parameters if p.ndim > 1] or list(parameters)
         self._velocities = {p: torch.zeros(p.shape, device=p.device) for p in self.parameters}
         self._squares = {p: torch.zeros(p.shape, device=p.device) for p in self.parameters}
@@ -84,6 +91,10 @@ class PreconditionedSteps:
         }
         self._unused = {
             weight: ins.inverses(_INPUT_DAMPING) for weight, (ins, _) in factors.items()
+        }
+        self._unrestored = {
+            weight: ins.inverses(_MOST_USED) if needs_room else self._inverses[weight][0]
+            for weight, (ins, _) in factors.items()
         }
         self._originals = {weight: weight.detach().clone() for weight in factors}
         self._scales = {p: s.mean().clamp(min=1e-30).sqrt() for p, s in self._squares.items()}
@@ -171,6 +182,6 @@ class PreconditionedSteps:
         Gradients from a few images are too noisy to undo what earlier steps did by chance. A change
         that removes a backdoor is made again.
         """
-        for weight, (inputs, _) in self._inverses.items():
+        for weight, inputs in self._unrestored.items():
             change = (weight - self._originals[weight]).flatten(1)
             weight.sub_((change - _times(change, inputs)).view(weight.shape), alpha=share)
