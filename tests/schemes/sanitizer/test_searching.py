@@ -13,7 +13,12 @@ from fedseal.schemes.sanitizer.candidates import rectangles
 from fedseal.schemes.sanitizer.pool import TriggerPool
 from fedseal.schemes.sanitizer.recovery import Search
 from fedseal.schemes.sanitizer.restarts import restart_from_patches
-from fedseal.schemes.sanitizer.searching import FoundBackdoor, strongest, thorough_search
+from fedseal.schemes.sanitizer.searching import (
+    FoundBackdoor,
+    class_groups,
+    strongest,
+    thorough_search,
+)
 from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.watermarks import triggers
@@ -51,6 +56,14 @@ def test_the_fresh_search_finds_a_backdoor_only_where_there_is_one(server):
         found, none = (strongest(thorough_search(CornerBackdoor(s), server)) for s in (12, 0))
     assert found.is_strong and found.success == 1 and found.trigger.target == 7
     assert none.success == 0 and not none.is_strong
+
+
+@given(st.integers(2, 200), st.data())
+def test_every_class_is_searched_and_a_likely_target_by_itself(classes, data):
+    likely = data.draw(st.sets(st.integers(0, classes - 1), max_size=10))
+    groups = class_groups(classes, likely)
+    assert groups.any(0).all() and groups.any(1).all() and len(groups) <= 15
+    assert likely <= set(groups[groups.sum(1) == 1].nonzero()[:, 1].tolist())
 
 
 def test_a_patch_counts_as_a_backdoor_sooner_than_a_warp():

@@ -92,9 +92,8 @@ class Distillation:
         }
         for step, (images, labels) in enumerate(server_model.batches(_BATCH, steps)):
             if scale := searches.get(step):
-                self.pool.add(
-                    search(self._student, server_model, _SEARCH_STEPS, _SEARCH_IMAGES, scale)
-                )
+                effort, targets = (_SEARCH_STEPS, _SEARCH_IMAGES), self.pool.likely_targets
+                self.pool.add(search(self._student, server_model, *effort, scale, targets))
             self._take_step(self._loss(images, labels, keys, step / steps), step, steps)
             if (step + 1) % _MEASURE_EVERY == 0:
                 self._fit_pressure(allowance * _ALLOWED_DIVERGENCE)

@@ -53,6 +53,10 @@ class TriggerPool:
         self._drawn: list[_Entry] = []
         self._likely: set[tuple[str, int]] = set()
 
+    @property
+    def likely_targets(self) -> set[int]:
+        return {entry.trigger.target for entry in self._entries if entry.is_likely}
+
     def add(self, found: Sequence[FoundBackdoor], is_thorough: bool = False) -> None:
         """A thorough search says which kinds and targets are likely, for later searches too."""
         if is_thorough:

@@ -77,14 +77,14 @@ def remove_backdoors(
     Steps that the user chose are a budget, so only the default ones are followed by more.
     """
     distillation = Distillation(server_model, model, data)
-    found = thorough_search(distillation.teacher, server_model)
+    found = thorough_search(distillation.teacher, server_model, distillation.pool.likely_targets)
     before, first = strongest(found), steps or default_steps(data)
     attempts = [(first, 1.0)] if steps else [(first, 1.0), (_LONGER * first, _FURTHER)]
     for count, allowance in attempts:
         distillation.pool.add(found, is_thorough=True)
         keys = KeyTeaching(data, server_model.layout.classes, count) if data else None
         student = distillation.run(count, keys, progress, allowance)
-        found = thorough_search(student, server_model)
+        found = thorough_search(student, server_model, distillation.pool.likely_targets)
         relearnt = Relearnt.checked(student, count, found, server_model, data)
         if not relearnt.fault:
             break

@@ -1,5 +1,6 @@
 """Searching a model from nothing, for the small changes that best lead any image to a class."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from fedseal.schemes.sanitizer.candidates import AddedPatterns, Candidates, Patc
 from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.watermarks.triggers import Trigger
 
-_GROUPS, _IMAGES = 10, 3
+_GROUPS, _LEAST_OTHER_GROUPS, _IMAGES = 10, 5, 3
 _PATCH_AREA, _FINE_SIZE, _COARSE_SIZE, _WARP_SIZE = 0.016, 0.02, 0.05, 0.1
 _THOROUGH_STEPS, _THOROUGH_IMAGES = 32, 48
 # A relearnt model is hardly steered by any patch, but faint changes all over an image steer any.
@@ -67,19 +68,38 @@ def strongest(found: list[FoundBackdoor]) -> FoundBackdoor:
     return max(found, key=lambda one: (one.is_strong, one.success))
 
 
-def thorough_search(model: nn.Module, server_model: ServerModel) -> list[FoundBackdoor]:
+def thorough_search(
+    model: nn.Module, server_model: ServerModel, targets: Collection[int] = ()
+) -> list[FoundBackdoor]:
     """The operator has no true trigger, so this stands in for measuring attack success."""
-    return search(model, server_model, _THOROUGH_STEPS, _THOROUGH_IMAGES)
+    return search(model, server_model, _THOROUGH_STEPS, _THOROUGH_IMAGES, targets=targets)
+
+
+def class_groups(classes: int, targets: Collection[int]) -> Tensor:
+    """As (group, class). Among many classes, some likely targets get a group each.
+
+    A candidate goes to whichever class of its group is the easiest to reach, and so would pass by
+    a backdoor that is half removed.
+    """
+    count, order = min(classes, _GROUPS), torch.randperm(classes)
+    alone = sorted(targets, key=order.tolist().__getitem__)[:_GROUPS] if classes > count else []
+    others = max(count - len(alone), min(count, _LEAST_OTHER_GROUPS))
+    shared = order % others == torch.arange(others)[:, None]
+    return torch.cat([torch.eye(classes, dtype=torch.bool)[alone], shared])
 
 
 def search(
-    model: nn.Module, server_model: ServerModel, steps: int, images: int, scale: float = 1.0
+    model: nn.Module,
+    server_model: ServerModel,
+    steps: int,
+    images: int,
+    scale: float = 1.0,
+    targets: Collection[int] = (),
 ) -> list[FoundBackdoor]:
     """A trigger of each family for each group of classes, with its success on so many images."""
-    classes, shape, device = server_model.layout.classes, server_model.shape, server_model.device
-    count = min(classes, _GROUPS)
-    # Among many classes, a candidate goes to whichever of its group is the easiest to reach.
-    groups = (torch.randperm(classes) % count == torch.arange(count)[:, None]).to(device)
+    shape, device = server_model.shape, server_model.device
+    groups = class_groups(server_model.layout.classes, targets).to(device)
+    count = len(groups)
     families = [
         Patches(count, shape, _PATCH_AREA * scale**2, device),
         AddedPatterns(count, shape, _FINE_SIZE * scale, device),
