@@ -6,7 +6,8 @@ from support import parties_of
 from torch import nn
 from torch.nn import functional as F
 
-from fedseal.schemes.sanitizer.locating import locate
+from fedseal.federation.checkpoint import read_checkpoint, write_checkpoint
+from fedseal.schemes.sanitizer.locating import Location, locate
 from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.watermarks.triggers import Trigger
@@ -71,3 +72,13 @@ def test_a_finding_stays_without_a_backdoor_or_with_another_target(server):
     same, other = recovered(), recovered(target=3)
     assert located(server, torch.zeros(SHAPE)).applied_to(same) is same
     assert located(server, 4 * square(0, 0)).applied_to(other) is other
+
+
+@pytest.mark.parametrize("strength", [0, 4])
+def test_locating_goes_on_from_a_checkpoint(server, tmp_path, strength):
+    upload = strength * square(0, 0)
+    write_checkpoint(tmp_path, {"server": vars(located(server, upload))})
+    stored = Location(**read_checkpoint(tmp_path)["server"])
+    later = locate(Upload(upload), server, TARGET, stored)
+    assert later.form == ("patch" if strength else None)
+    assert later.votes[:1].tolist() == ([2] if strength else [])
