@@ -10,7 +10,7 @@ USED = 2
 
 def layer_and_steps():
     layer, batches = nn.Linear(40, 3), torch.randn(8, 64, 40) * (torch.arange(40) < USED)
-    return layer, PreconditionedSteps(layer, [layer.weight], batches)
+    return layer, PreconditionedSteps(layer, [layer.weight], batches, restores=True)
 
 
 def test_shrinking_spares_the_weights_that_clean_images_use():

@@ -60,9 +60,13 @@ class Distillation:
         plain, in_mirror = (server_model.accuracy(self.teacher, one) for one in (some, mirrored))
         self._mirror_keeps_labels = in_mirror > _LEAST_IN_MIRROR * plain
         self.pool = TriggerPool(rest.shape, data.findings if data else [])
+        # Without uploads a backdoor is known only roughly, and restoring can bring it back.
+        self._restores = data is not None
         with rest.running():
             parameters, batches = rest.trainable(self._student), self._typical_batches(data)
-            self._optimiser = PreconditionedSteps(self._student, parameters, batches, bool(data))
+            self._optimiser = PreconditionedSteps(
+                self._student, parameters, batches, self._restores
+            )
         self._rate, self._pressure, self._step_divergence = 0.0, 1.0, _STEP_DIVERGENCE
         self._restored_share = _RESTORED_SHARE
 
@@ -112,7 +116,8 @@ class Distillation:
             return
         self._optimiser.restore_used(self._restored_share * schedule)
         if done < _SHRINK_UNTIL:
-            mean = self._plenty**0.5 * _TOTAL_SHRINKAGE * _SHRINK_EVERY / (_SHRINK_UNTIL * steps)
+            scale = self._plenty**0.5 if self._restores else self._plenty
+            mean = scale * _TOTAL_SHRINKAGE * _SHRINK_EVERY / (_SHRINK_UNTIL * steps)
             share = 2 * mean * (1 - done / _SHRINK_UNTIL) * min(1, self._pressure)
             self._optimiser.shrink_unused(min(share, _MOST_SHRINKAGE))
 

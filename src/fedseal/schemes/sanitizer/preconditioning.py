@@ -78,9 +78,9 @@ class PreconditionedSteps:
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
         batches: Iterable[Tensor],
-        needs_room: bool = False,
+        restores: bool,
     ) -> None:
-        """A model that `needs_room` for keys is restored only on its most used inputs."""
+        """Only one that `restores` can `restore_used`, and it shrinks fewer weights."""
         self.parameters = [p for p in parameters if p.ndim > 1] or list(parameters)
         self._velocities = {p: torch.zeros(p.shape, device=p.device) for p in self.parameters}
         self._squares = {p: torch.zeros(p.shape, device=p.device) for p in self.parameters}
@@ -89,14 +89,11 @@ class PreconditionedSteps:
             weight: (ins.cautious_inverses(_INPUT_DAMPING), outs.cautious_inverses(_OUTPUT_DAMPING))
             for weight, (ins, outs) in factors.items()
         }
-        self._unused = {
-            weight: ins.inverses(_INPUT_DAMPING) for weight, (ins, _) in factors.items()
-        }
-        self._unrestored = {
-            weight: ins.inverses(_MOST_USED) if needs_room else self._inverses[weight][0]
-            for weight, (ins, _) in factors.items()
-        }
-        self._originals = {weight: weight.detach().clone() for weight in factors}
+        self._unused = {weight: inputs for weight, (inputs, _) in self._inverses.items()}
+        self._restored: dict[Tensor, tuple[Tensor, list[Tensor]]] = {}
+        for weight, (ins, _) in factors.items() if restores else ():
+            self._unused[weight] = ins.inverses(_INPUT_DAMPING)
+            self._restored[weight] = weight.detach().clone(), ins.inverses(_MOST_USED)
         self._scales = {p: s.mean().clamp(min=1e-30).sqrt() for p, s in self._squares.items()}
 
     @torch.enable_grad()
@@ -182,6 +179,6 @@ class PreconditionedSteps:
         Gradients from a few images are too noisy to undo what earlier steps did by chance. A change
         that removes a backdoor is made again.
         """
-        for weight, inputs in self._unrestored.items():
-            change = (weight - self._originals[weight]).flatten(1)
+        for weight, (original, inputs) in self._restored.items():
+            change = (weight - original).flatten(1)
             weight.sub_((change - _times(change, inputs)).view(weight.shape), alpha=share)
