@@ -49,7 +49,7 @@ def intersection_over_union(outputs, masks):
     return (found & wanted).sum() / (found | wanted).sum()
 
 
-federation = {"fraction": 1.0, "rounds": 6, "head_epochs": 1, "optimizer": "adamw", "lr": 0.01}
+federation = {"fraction": 1.0, "rounds": 12, "head_epochs": 1, "optimizer": "adamw", "lr": 0.01}
 summary = fedseal.run(
     {"federation": federation},
     folder,
