@@ -2,13 +2,11 @@
 
 import pytest
 import torch
-from support import parties_of
 from torch import nn
 from torch.nn import functional as F
 
 from fedseal.federation.checkpoint import read_checkpoint, write_checkpoint
 from fedseal.schemes.sanitizer.locating import Location, locate
-from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.watermarks.triggers import Trigger
 
@@ -25,12 +23,6 @@ class Upload(nn.Module):
     def forward(self, images):
         lit = (images * self.weights).sum((1, 2, 3))
         return self.bias + torch.outer(lit, torch.eye(10)[TARGET])
-
-
-@pytest.fixture(scope="module")
-def server():
-    setup = parties_of({"scheme.name": "backdoor", "model.name": "mlp"}).setup
-    return ServerModel(setup.model, setup.layout, setup.defence, seed=0)
 
 
 def square(top, left):

@@ -4,7 +4,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import parties_of
 from torch import nn
 
 from fedseal.randomness import seeded
@@ -19,7 +18,6 @@ from fedseal.schemes.sanitizer.searching import (
     strongest,
     thorough_search,
 )
-from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.watermarks import triggers
 
@@ -34,12 +32,6 @@ class CornerBackdoor(nn.Module):
     def forward(self, images):
         lit = images[:, 0, :4, :4].mean((1, 2))
         return self.bias + torch.outer(self.strength * lit, torch.eye(10)[7])
-
-
-@pytest.fixture(scope="module")
-def server():
-    setup = parties_of({"scheme.name": "backdoor", "model.name": "mlp"}).setup
-    return ServerModel(setup.model, setup.layout, setup.defence, seed=0)
 
 
 def test_a_restart_lands_on_the_trigger(server):

@@ -1,7 +1,6 @@
 """The default relearning: whatever is stamped on an image, it gets the answer that it had."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,17 +8,19 @@ from torch.nn import functional as F
 
 from fedseal.federation.server_half import Progress
 from fedseal.models.copying import copy_model
+from fedseal.schemes.sanitizer.augmentation import Augmentation
 from fedseal.schemes.sanitizer.clean_statistics import adopt_statistics, with_better_statistics
 from fedseal.schemes.sanitizer.features import Response, distances, respond
 from fedseal.schemes.sanitizer.held_out import HeldOut, divergence
 from fedseal.schemes.sanitizer.key_teaching import KeyTeaching
 from fedseal.schemes.sanitizer.pool import Stamped, TriggerPool
 from fedseal.schemes.sanitizer.preconditioning import PreconditionedSteps
+from fedseal.schemes.sanitizer.regularising import Regulariser
 from fedseal.schemes.sanitizer.relearning_data import RelearningData
 from fedseal.schemes.sanitizer.searching import search
 from fedseal.schemes.sanitizer.server_model import ServerModel
 
-_BATCH, _CURVATURE_BATCHES = 32, 24
+_BATCH, _MOMENT_BATCHES = 32, 24
 _TEMPERATURE, _LABEL_WEIGHT, _FEATURE_WEIGHT = 3.0, 0.5, 3.0
 _STAMPED_SCORE_WEIGHT, _STAMPED_FEATURE_WEIGHT, _RISE_WEIGHT = 0.5, 2.0, 0.3
 # A likely backdoor must end by lowering its target's log-probability by this much.
@@ -31,9 +32,9 @@ _STEP_DIVERGENCE, _ALLOWED_DIVERGENCE = 0.0015, 0.04
 _MOST_RELATIVE_STEP = 0.05
 _MEASURE_EVERY, _STEP_IMAGES, _DRIFT_IMAGES = 10, 64, 128
 _LEAST_PRESSURE, _MOST_PRESSURE = 0.1, 2.0
-# Few images cannot teach back what long steps, or many, take away.
+# Few images cannot teach back what long steps, many steps or much pressure take away.
 _ENOUGH_IMAGES, _LEAST_PLENTY, _STEPS_AT_FULL_LENGTH = 2000, 0.2, 400
-_MIRRORING_IMAGES, _LEAST_IN_MIRROR = 256, 0.9
+_FEW_IMAGES = 1000
 # As shares of the steps: the last search, the end of shrinking, and the rate's fall to zero.
 _LAST_SEARCH, _SHRINK_UNTIL, _TAIL = 0.75, 0.6, 0.6
 _WARM_UP_STEPS, _SHRINK_EVERY, _TOTAL_SHRINKAGE, _MOST_SHRINKAGE = 5, 5, 2.0, 0.15
@@ -55,30 +56,32 @@ class Distillation:
         self.teacher = with_better_statistics(model, server_model)
         self._teachers_scores = self._held_out.scores(self.teacher, _DRIFT_IMAGES)
         self._student = copy_model(self.teacher)
-        some = server_model.defence.first(_MIRRORING_IMAGES)
-        mirrored = replace(some, fetch=lambda positions: some.fetch(positions).flip(3))
-        plain, in_mirror = (server_model.accuracy(self.teacher, one) for one in (some, mirrored))
-        self._mirror_keeps_labels = in_mirror > _LEAST_IN_MIRROR * plain
+        are_few = len(rest.defence) < _FEW_IMAGES
+        self._augmentation = Augmentation(self.teacher, server_model, are_few)
         self.pool = TriggerPool(rest.shape, data.findings if data else [])
-        # Without uploads a backdoor is known only roughly, and restoring can bring it back.
-        self._restores = data is not None
         with rest.running():
             parameters, batches = rest.trainable(self._student), self._typical_batches(data)
-            self._optimiser = PreconditionedSteps(
-                self._student, parameters, batches, self._restores
-            )
+            self._optimiser = PreconditionedSteps(self._student, parameters, batches)
+        self._regulariser = Regulariser(self._optimiser.layers)
         self._rate, self._pressure, self._step_divergence = 0.0, 1.0, _STEP_DIVERGENCE
         self._restored_share = _RESTORED_SHARE
 
     def _typical_batches(self, data: RelearningData | None) -> Iterator[Tensor]:
         """With challenge images too, or the steps would be far too long for them."""
-        for images, _ in self._server_model.batches(_BATCH, _CURVATURE_BATCHES):
+        for images, _ in self._server_model.batches(_BATCH, _MOMENT_BATCHES):
             parts = [self._varied(images)]
             if data:
                 parts.append(
                     data.challenge(torch.randint(data.challenge_images, (_BATCH // 2,)))[0]
                 )
             yield torch.cat(parts)
+
+    def _stamped_pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """A warp moves what clean images give anyway, so it counts as no stamp."""
+        for images, _ in self._server_model.batches(_BATCH, _MOMENT_BATCHES):
+            stamped = self.pool.stamp(images)
+            clean = images[stamped.originals]
+            yield clean, clean.where(stamped.is_warped.view(-1, 1, 1, 1), stamped.images)
 
     @torch.enable_grad()
     def run(
@@ -90,6 +93,8 @@ class Distillation:
         self._step_divergence = _STEP_DIVERGENCE * min(1, allowance * self._plenty * brevity)
         # Restoring must not outweigh steps that are shorter, or that learn from few images.
         self._restored_share = _RESTORED_SHARE * self._plenty**2 * brevity**0.5 / allowance
+        with server_model.running():
+            self._regulariser.measure_triggers(self._student, self._stamped_pairs())
         scales = _SEARCH_SCALES[: steps // _LEAST_BETWEEN_SEARCHES]
         searches = {
             round(_LAST_SEARCH * steps * n / len(scales)): s for n, s in enumerate(scales, 1)
@@ -100,7 +105,7 @@ class Distillation:
                 self.pool.add(search(self._student, server_model, *effort, scale, targets))
             self._take_step(self._loss(images, labels, keys, step / steps), step, steps)
             if (step + 1) % _MEASURE_EVERY == 0:
-                self._fit_pressure(allowance * _ALLOWED_DIVERGENCE)
+                self._fit_pressure(allowance * self._plenty * _ALLOWED_DIVERGENCE)
             progress(step + 1, steps)
         result = copy_model(self._student)
         adopt_statistics(result, server_model)
@@ -114,12 +119,11 @@ class Distillation:
         self._optimiser.move(directions, self._rate * schedule)
         if (step + 1) % _SHRINK_EVERY:
             return
-        self._optimiser.restore_used(self._restored_share * schedule)
+        self._regulariser.restore_used(self._restored_share * schedule)
         if done < _SHRINK_UNTIL:
-            scale = self._plenty**0.5 if self._restores else self._plenty
-            mean = scale * _TOTAL_SHRINKAGE * _SHRINK_EVERY / (_SHRINK_UNTIL * steps)
+            mean = self._plenty**0.5 * _TOTAL_SHRINKAGE * _SHRINK_EVERY / (_SHRINK_UNTIL * steps)
             share = 2 * mean * (1 - done / _SHRINK_UNTIL) * min(1, self._pressure)
-            self._optimiser.shrink_unused(min(share, _MOST_SHRINKAGE))
+            self._regulariser.shrink_unused(min(share, _MOST_SHRINKAGE))
 
     def _loss(
         self, images: Tensor, labels: Tensor, keys: KeyTeaching | None, done: float
@@ -178,17 +182,5 @@ class Distillation:
         self._pressure = min(max(self._pressure, _LEAST_PRESSURE), self._plenty * _MOST_PRESSURE)
 
     def _varied(self, images: Tensor) -> Tensor:
-        """Some mirrored, to show more of the teacher. Those in even places keep their labels.
-
-        None is shifted, and only where images are few are some mixed: the teacher may take either
-        for a warp, and pass its backdoor on.
-        """
-        images = images.clone()
-        images[1::4] = images[1::4].flip(3)
-        if self._mirror_keeps_labels:
-            images[::4] = images[::4].flip(3)
-        if self._plenty < 0.5:
-            mixed = images[1::2]
-            share = 0.5 * torch.rand(len(mixed), 1, 1, 1).to(images)
-            mixed.lerp_(images[::2][: len(mixed)].clone(), share)
-        return images
+        # A teacher with a warp for a trigger may take a shift for one, and pass its backdoor on.
+        return self._augmentation.applied_to(images, may_shift=not self.pool.has_likely_warp)

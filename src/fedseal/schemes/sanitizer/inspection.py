@@ -123,7 +123,7 @@ class Inspector:
             # All clients meet the same images, so how they are grouped changes nothing.
             with seeded(self._server_model.seed, "recover", round):
                 ((images, _),) = self._server_model.batches(_JUDGING_IMAGES, 1)
-                self._refine(cases)
+                self._refine([case.subnet for case in cases], [case.search for case in cases])
             for case in cases:
                 case.search.rounds += 1
                 if self._settings.target == "gain":
@@ -133,7 +133,9 @@ class Inspector:
 
     def _locate(self, case: _Case, round: int) -> None:
         found, earlier = self._recovered(case.client), self.locations.get(case.client)
-        is_placed = earlier and earlier.form and earlier.target == found.trigger.target
+        if earlier and earlier.target != found.trigger.target:
+            earlier = None
+        is_placed = earlier and earlier.form
         if not found.is_planted or (is_placed and not self._is_due(case.client, round)):
             return
         with seeded(self._server_model.seed, "locate", round, case.client):
@@ -141,21 +143,16 @@ class Inspector:
             location = locate(upload, self._server_model, found.trigger.target, earlier)
         self.locations[case.client] = location
 
-    def _refine(self, cases: list[_Case]) -> None:
+    def _refine(self, models: list[nn.Module], searches: list[Search]) -> None:
         settings, server_model = self._settings, self._server_model
         size, steps = settings.recovery_batch, settings.recovery_steps
         if settings.recovery_epochs:
             steps = max(1, round(settings.recovery_epochs * server_model.steps_an_epoch(size)))
         else:  # each class is stamped on every image, so many classes get by with fewer
-            size = max(1, size // min(len(cases[0].search.classes), _MOST_SHARING))
+            size = max(1, size // min(len(searches[0].classes), _MOST_SHARING))
+        batches = (images for images, _ in server_model.batches(size, steps))
         with server_model.running():
-            refine(
-                [case.subnet for case in cases],
-                [case.search for case in cases],
-                (images for images, _ in server_model.batches(size, steps)),
-                self._images_at_once(cases[0].subnet),
-                self._stack,
-            )
+            refine(models, searches, batches, self._images_at_once(models[0]), self._stack)
 
     def _judge(self, case: _Case, sent: Weights, images: Tensor) -> None:
         search, stamped, unstamped = case.search, [], []
@@ -192,7 +189,7 @@ class Inspector:
         """
         search = Search.start(self._server_model.layout.classes, self._server_model.shape, 1.0)
         with seeded(self._server_model.seed, "post hoc"):
-            self._refine([_Case(0, search, self._subnet(final, {}), final)])
+            self._refine([self._subnet(final, {})], [search])
         order = search.mask_norms().argsort().tolist()
         return {c: Finding(search.trigger(order[c % len(order)]), False) for c in clients}
 

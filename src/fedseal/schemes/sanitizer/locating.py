@@ -80,7 +80,10 @@ class Location:
 def locate(
     upload: nn.Module, server_model: ServerModel, target: int, earlier: Location | None
 ) -> Location:
-    """Fit a square in each cell of a grid, shift the best one, and then try it in every cell."""
+    """Fit a square in each cell of a grid, shift the best one, and then try it in every cell.
+
+    `earlier` is from the client's earlier uploads, for the same target.
+    """
     # An upload's own statistics include its stamped images, which mutes the backdoor.
     model = with_fresh_statistics(upload, server_model, _STATISTICS_BATCHES)
     shape, device = server_model.shape, server_model.device
@@ -96,7 +99,6 @@ def locate(
 
     masks = _squares(_grid((0, 0), side, shape), side, shape)
     patterns = torch.full((len(masks), *shape), 0.5)
-    earlier = earlier if earlier and earlier.target == target else None
     if earlier:
         masks, patterns = torch.cat([masks, earlier.masks]), torch.cat([patterns, earlier.patterns])
     mask, pattern, _ = best_fitted(masks, patterns, _STEPS, 1)
