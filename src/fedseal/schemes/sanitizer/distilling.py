@@ -32,7 +32,7 @@ _STEP_DIVERGENCE, _ALLOWED_DIVERGENCE = 0.0015, 0.04
 _MOST_RELATIVE_STEP = 0.05
 _MEASURE_EVERY, _STEP_IMAGES, _DRIFT_IMAGES = 10, 64, 128
 _LEAST_PRESSURE, _MOST_PRESSURE = 0.1, 2.0
-# Few images cannot teach back what long steps, many steps or much pressure take away.
+# Few images cannot teach back what long steps, or many, take away.
 _ENOUGH_IMAGES, _LEAST_PLENTY, _STEPS_AT_FULL_LENGTH = 2000, 0.2, 400
 _FEW_IMAGES = 1000
 # As shares of the steps: the last search, the end of shrinking, and the rate's fall to zero.
@@ -69,7 +69,7 @@ class Distillation:
     def _typical_batches(self, data: RelearningData | None) -> Iterator[Tensor]:
         """With challenge images too, or the steps would be far too long for them."""
         for images, _ in self._server_model.batches(_BATCH, _MOMENT_BATCHES):
-            parts = [self._varied(images)]
+            parts = [self._augmentation.applied_to(images)]
             if data:
                 parts.append(
                     data.challenge(torch.randint(data.challenge_images, (_BATCH // 2,)))[0]
@@ -105,7 +105,7 @@ class Distillation:
                 self.pool.add(search(self._student, server_model, *effort, scale, targets))
             self._take_step(self._loss(images, labels, keys, step / steps), step, steps)
             if (step + 1) % _MEASURE_EVERY == 0:
-                self._fit_pressure(allowance * self._plenty * _ALLOWED_DIVERGENCE)
+                self._fit_pressure(allowance * _ALLOWED_DIVERGENCE)
             progress(step + 1, steps)
         result = copy_model(self._student)
         adopt_statistics(result, server_model)
@@ -128,7 +128,7 @@ class Distillation:
     def _loss(
         self, images: Tensor, labels: Tensor, keys: KeyTeaching | None, done: float
     ) -> Tensor:
-        images = self._varied(images)
+        images = self._augmentation.applied_to(images)
         stamped = self.pool.stamp(images)
         artificial = keys.draw() if keys else images[:0]
         with self._server_model.running():
@@ -180,7 +180,3 @@ class Distillation:
         drift = divergence(scores, self._teachers_scores).mean().nan_to_num(1).clamp(min=1e-9)
         self._pressure *= float((allowed / drift).pow(0.4).clamp(0.7, 1.3))
         self._pressure = min(max(self._pressure, _LEAST_PRESSURE), self._plenty * _MOST_PRESSURE)
-
-    def _varied(self, images: Tensor) -> Tensor:
-        # A teacher with a warp for a trigger may take a shift for one, and pass its backdoor on.
-        return self._augmentation.applied_to(images, may_shift=not self.pool.has_likely_warp)

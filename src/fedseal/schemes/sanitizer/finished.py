@@ -82,7 +82,7 @@ def sanitize(
         model: It takes images in [0, 1]. If it needs them normalised, do that in its `forward`.
         defence: A Dataset of clean (image, label) pairs, best a few thousand.
         test: A Dataset on which to measure accuracy. By default a tenth of `defence` is set aside.
-        relearning_steps: By default 400, and 800 more if a backdoor is left.
+        relearning_steps: By default 400, and up to 1,000 more if a backdoor is left.
         seed: Decides the searches and the relearning.
         progress: Is called with a stage's name, the steps done and their total.
 

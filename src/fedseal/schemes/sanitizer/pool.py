@@ -57,10 +57,6 @@ class TriggerPool:
     def likely_targets(self) -> set[int]:
         return {entry.trigger.target for entry in self._entries if entry.is_likely}
 
-    @property
-    def has_likely_warp(self) -> bool:
-        return any(entry.is_likely and entry.trigger.flow is not None for entry in self._entries)
-
     def add(self, found: Sequence[FoundBackdoor], is_thorough: bool = False) -> None:
         """A thorough search says which kinds and targets are likely, for later searches too."""
         if is_thorough:

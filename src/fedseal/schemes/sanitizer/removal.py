@@ -15,8 +15,9 @@ from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.wording import as_ranges
 
 _STEPS, _STEPS_WITH_KEYS = 400, 600
-# A second attempt has so many times the steps, and may drift so many times as far.
-_LONGER, _FURTHER = 2, 3.0
+# Each attempt has so many times the steps, and may drift so many times as far. The second is
+# gentle, because what a search finds after the first is often only the model's own weakness.
+_ATTEMPTS = (1.0, 1.0), (0.5, 1.0), (2.0, 3.0)
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ def remove_backdoors(
     distillation = Distillation(server_model, model, data)
     found = thorough_search(distillation.teacher, server_model, distillation.pool.likely_targets)
     before, first = strongest(found), steps or default_steps(data)
-    attempts = [(first, 1.0)] if steps else [(first, 1.0), (_LONGER * first, _FURTHER)]
-    for count, allowance in attempts:
+    for length, allowance in _ATTEMPTS[:1] if steps else _ATTEMPTS:
+        count = round(length * first)
         distillation.pool.add(found, is_thorough=True)
         keys = KeyTeaching(data, server_model.layout.classes, count) if data else None
         student = distillation.run(count, keys, progress, allowance)

@@ -67,7 +67,7 @@ class SanitizerSettings(Settings):
     relearning: Literal["distil", "paper"] = "distil"
     """How the final model is relearnt."""
     relearning_steps: int | None = Field(default=None, ge=1)
-    """The steps of relearning. By default at least 600, and twice as many again if need be."""
+    """The steps of relearning. By default at least 600, and more if a fault is left."""
     challenge: int = Field(default=64, ge=20, le=MAX_IMAGES)
     """The number of images in each key's challenge."""
 
