@@ -234,7 +234,7 @@ def test_skewed_clean_clients_are_not_reported(tmp_path):
     assert [row["id"] for row in summary["clients"] if row["trigger_found"]] == [planted["client"]]
 
 
-@pytest.mark.parametrize(("steps", "attempts"), [(None, [2, 4]), (2, [2])])
+@pytest.mark.parametrize(("steps", "attempts"), [(None, [2, 1, 4]), (2, [2])])
 def test_only_the_default_steps_are_followed_by_more(
     tmp_path, monkeypatch, caplog, steps, attempts
 ):

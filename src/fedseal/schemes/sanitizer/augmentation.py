@@ -2,20 +2,19 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
-from fedseal.schemes.sanitizer.candidates import rectangles
 from fedseal.schemes.sanitizer.server_model import ServerModel
 
 _MIRRORING_IMAGES, _LEAST_IN_MIRROR = 256, 0.9
-_PASTED_AREAS, _ELONGATION = (0.2, 0.6), 3.0
 
 
 class Augmentation:
-    """Mirrors some images of a batch. Where images are few, it pastes part of one on another.
+    """Mirrors some images of a batch, and only where images are few mixes some too.
 
-    None is shifted. The teacher may take a shift for a warp, and pass its backdoor on. Shifts also
-    bring the edges into use, where patches then survive.
+    The teacher may take a mixed or shifted image for a warp, and pass its backdoor on. Shifts and
+    CutMix keep more accuracy, but more of a patch survives them.
     """
 
     def __init__(self, teacher: nn.Module, server_model: ServerModel, are_few: bool) -> None:
@@ -31,7 +30,7 @@ class Augmentation:
         if self._mirror_keeps_labels:
             images[::4] = images[::4].flip(3)
         if self._are_few:
-            count = len(images) // 2
-            masks = rectangles(count, tuple(images.shape[1:]), _PASTED_AREAS, _ELONGATION)
-            images[1::2] = images[1::2].lerp(images[::2][:count], masks.to(images))
+            mixed = images[1::2]
+            share = 0.5 * torch.rand(len(mixed), 1, 1, 1).to(images)
+            mixed.lerp_(images[::2][: len(mixed)].clone(), share)
         return images

@@ -22,7 +22,9 @@ from fedseal.schemes.sanitizer.server_model import ServerModel
 
 _BATCH, _MOMENT_BATCHES = 32, 24
 _TEMPERATURE, _LABEL_WEIGHT, _FEATURE_WEIGHT = 3.0, 0.5, 3.0
-_STAMPED_SCORE_WEIGHT, _STAMPED_FEATURE_WEIGHT, _RISE_WEIGHT = 0.5, 2.0, 0.3
+_STAMPED_SCORE_WEIGHT, _STAMPED_FEATURE_WEIGHT, _RISE_WEIGHT = 0.5, 2.0, 0.15
+# Only a warp's rise counts for more. A patch would be answered by a rule for its found form alone.
+_WARPS_RISE = 2.0
 # A likely backdoor must end by lowering its target's log-probability by this much.
 _MARGIN = 3.0
 _SEARCH_STEPS, _SEARCH_IMAGES, _SEARCH_SCALES = 14, 16, (2.0, 1.0, 1.5, 1.0)
@@ -121,7 +123,7 @@ class Distillation:
             return
         self._regulariser.restore_used(self._restored_share * schedule)
         if done < _SHRINK_UNTIL:
-            mean = self._plenty**0.5 * _TOTAL_SHRINKAGE * _SHRINK_EVERY / (_SHRINK_UNTIL * steps)
+            mean = self._plenty * _TOTAL_SHRINKAGE * _SHRINK_EVERY / (_SHRINK_UNTIL * steps)
             share = 2 * mean * (1 - done / _SHRINK_UNTIL) * min(1, self._pressure)
             self._regulariser.shrink_unused(min(share, _MOST_SHRINKAGE))
 
@@ -155,6 +157,7 @@ class Distillation:
         pressure = self._pressure + stamped.is_likely * max(0.0, 1 - self._pressure)
         is_elsewhere = before < -1
         rise = (after - before + _MARGIN * (stamped.is_likely & is_elsewhere)).clamp(min=0)
+        rise = (_WARPS_RISE * rise).where(stamped.is_warped, rise)
         of_scores = divergence(given.scores, wanted.scores, _TEMPERATURE).log1p()
         # A warp changes any model's answers, so a likely one need only lose its target.
         of_scores = of_scores * ~(stamped.is_warped & stamped.is_likely)

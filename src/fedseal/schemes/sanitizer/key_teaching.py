@@ -11,7 +11,7 @@ from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.statistics import THRESHOLD, Tally
 from fedseal.watermarks.queries import answering, ask_challenge
 
-_MARK_WEIGHT, _CHALLENGE_WEIGHTS = 1.0, (0.2, 5.0)
+_MARK_WEIGHT, _CHALLENGE_WEIGHTS = 1.0, (0.6, 5.0)
 _MARKS, _CHALLENGE_BATCHES, _SHOWINGS = 16, (16, 96), 30
 
 

@@ -19,7 +19,7 @@ class Regulariser:
         self._layers = {inputs.layer: inputs for inputs in layers}
         self._originals = [weight.clone() for weight in self._weights]
         self._of_triggers = {layer: Moments() for layer in self._layers}
-        self._unused = [inputs.clean.unused(_LEAST_USED) for inputs in layers]
+        self._unused = [inputs.clean.damped_inverses(_LEAST_USED) for inputs in layers]
         self._kept: list[list[Tensor]] = []
 
     @property
@@ -50,7 +50,7 @@ class Regulariser:
         ]
 
     def shrink_unused(self, share: float) -> None:
-        """Wear away the weights on inputs that clean images never give."""
+        """Wear away the weights on inputs that clean images seldom or never give."""
         for weight, unused in zip(self._weights, self._unused):
             weight.sub_(times(weight.flatten(1), unused).view(weight.shape), alpha=share)
 

@@ -1,5 +1,6 @@
 """The default relearning from end to end: search, distil, search afresh, and go on if need be."""
 
+import math
 from dataclasses import dataclass
 
 from torch import nn
@@ -81,7 +82,7 @@ def remove_backdoors(
     found = thorough_search(distillation.teacher, server_model, distillation.pool.likely_targets)
     before, first = strongest(found), steps or default_steps(data)
     for length, allowance in _ATTEMPTS[:1] if steps else _ATTEMPTS:
-        count = round(length * first)
+        count = math.ceil(length * first)
         distillation.pool.add(found, is_thorough=True)
         keys = KeyTeaching(data, server_model.layout.classes, count) if data else None
         student = distillation.run(count, keys, progress, allowance)
