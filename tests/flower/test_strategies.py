@@ -93,7 +93,7 @@ def test_a_bad_reply_costs_sanitizer_that_upload_alone(tmp_path, fault):
 @pytest.mark.slow
 def test_sanitizer_with_clients_that_know_nothing_of_it(tmp_path):
     grid = Grid(stock_app(sanitizer_app.build, DATA["datasets"]), tmp_path)
-    result = sanitizing(tmp_path, relearning_steps=500).start(grid, num_rounds=1)
+    result = sanitizing(tmp_path).start(grid, num_rounds=1)
     model = sanitizer_app.build()
     keys = list(tmp_path.glob("server/keys/*"))
     assert len(keys) == 4 and not any(fedseal.verify(model, key) for key in keys)
