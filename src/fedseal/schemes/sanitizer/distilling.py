@@ -23,7 +23,7 @@ from fedseal.schemes.sanitizer.server_model import ServerModel
 _BATCH, _MOMENT_BATCHES = 32, 24
 _TEMPERATURE, _LABEL_WEIGHT, _FEATURE_WEIGHT = 3.0, 0.5, 3.0
 _STAMPED_SCORE_WEIGHT, _STAMPED_FEATURE_WEIGHT, _RISE_WEIGHT = 0.5, 2.0, 0.15
-# Only a warp's rise counts for more. A patch would be answered by a rule for its found form alone.
+# A warp's rise counts for more, because its features are not matched.
 _WARPS_RISE = 2.0
 # A likely backdoor must end by lowering its target's log-probability by this much.
 _MARGIN = 3.0

@@ -1,7 +1,8 @@
 """The second moments of what a linear or convolutional layer is given."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from types import EllipsisType
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 Layer = nn.Linear | nn.Conv2d
 _WIDEST_BLOCK, _MOST_ROWS = 1024, 4096
+INPUT_DAMPING = 0.03
 
 
 class Moments:
@@ -71,6 +73,11 @@ class LayerInputs:
         if isinstance(layer, nn.Conv2d):
             self._part += tuple(_taps_in_use(layer, n, example.shape[2 + n]) for n in (0, 1))
 
+    @cached_property
+    def inverses(self) -> list[Tensor]:
+        """Of the clean moments, for both steps and shrinking. Ask only after measuring them."""
+        return self.clean.damped_inverses(INPUT_DAMPING)
+
     def part(self, weight: Tensor) -> Tensor:
         """A view of the weight, or of a tensor of its shape."""
         return weight[self._part]
@@ -110,9 +117,7 @@ def watching(
         if inputs:
             observe(layer, inputs[0].detach(), output)
 
-    hooks = [layer.register_forward_hook(hook) for layer in layers]
-    try:
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(hook))
         yield
-    finally:
-        for one in hooks:
-            one.remove()

@@ -13,9 +13,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedseal.models.weights import logits
-from fedseal.schemes.sanitizer.moments import Layer, LayerInputs, Moments, times, watching
+from fedseal.schemes.sanitizer.moments import (
+    INPUT_DAMPING,
+    Layer,
+    LayerInputs,
+    Moments,
+    times,
+    watching,
+)
 
-_INPUT_DAMPING, _OUTPUT_DAMPING = 0.03, 0.1
+_OUTPUT_DAMPING = 0.1
 _MOMENTUM = 0.9
 
 
@@ -29,7 +36,7 @@ class PreconditionedSteps:
         self._squares = {p: torch.zeros(p.shape, device=p.device) for p in self._parameters}
         self._factors = self._measure(model, batches)
         self._inverses = {
-            p: (ins.clean.damped_inverses(_INPUT_DAMPING), outs.damped_inverses(_OUTPUT_DAMPING))
+            p: (ins.inverses, outs.damped_inverses(_OUTPUT_DAMPING))
             for p, (ins, outs) in self._factors.items()
         }
         self._velocities = [torch.zeros(w.shape, device=w.device) for w in self._weights]
@@ -86,7 +93,7 @@ class PreconditionedSteps:
         if parameter not in self._inverses:  # such as a depthwise kernel, or an embedding
             squares = self._squares[parameter]
             damping = (_OUTPUT_DAMPING * squares.mean()).clamp(min=1e-30)
-            return _INPUT_DAMPING * slope / (1 + squares / damping)
+            return INPUT_DAMPING * slope / (1 + squares / damping)
         inputs, outputs = self._inverses[parameter]
         return times(times(slope.flatten(1), inputs).T, outputs).T.reshape(slope.shape)
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from fedseal.schemes.sanitizer.moments import Layer, LayerInputs, Moments, times, watching
 
-# As multiples of the mean moment over all directions.
-_LEAST_USED, _MOST_USED = 0.03, 1.03
+# As a multiple of the mean moment over all directions.
+_MOST_USED = 1.03
 _TRIGGER_WEIGHT = 10.0
 
 
@@ -19,7 +19,6 @@ class Regulariser:
         self._layers = {inputs.layer: inputs for inputs in layers}
         self._originals = [weight.clone() for weight in self._weights]
         self._of_triggers = {layer: Moments() for layer in self._layers}
-        self._unused = [inputs.clean.damped_inverses(_LEAST_USED) for inputs in layers]
         self._kept: list[list[Tensor]] = []
 
     @property
@@ -51,8 +50,8 @@ class Regulariser:
 
     def shrink_unused(self, share: float) -> None:
         """Wear away the weights on inputs that clean images seldom or never give."""
-        for weight, unused in zip(self._weights, self._unused):
-            weight.sub_(times(weight.flatten(1), unused).view(weight.shape), alpha=share)
+        for weight, inputs in zip(self._weights, self._layers.values()):
+            weight.sub_(times(weight.flatten(1), inputs.inverses).view(weight.shape), alpha=share)
 
     def restore_used(self, share: float) -> None:
         """Undo a share of the change on the inputs that clean images give most.
