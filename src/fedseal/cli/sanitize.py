@@ -25,7 +25,12 @@ def sanitize(
     ] = None,
     steps: Annotated[
         int | None,
-        typer.Option("--relearning-steps", metavar="N", min=1, help="In place of the default."),
+        typer.Option(
+            "--relearning-steps",
+            metavar="N",
+            min=1,
+            help="By default 400, and up to 1,000 more if a backdoor is left.",
+        ),
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Decides the searches.")] = 0,
     as_json: AsJson = False,

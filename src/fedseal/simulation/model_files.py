@@ -1,5 +1,6 @@
 """Sanitising a weights file, with clean images from a source as an experiment names it."""
 
+import logging
 from pathlib import Path
 
 from torch import nn
@@ -10,6 +11,7 @@ from fedseal.formats.decoding import effective_name
 from fedseal.formats.matching import OtherArchitecture
 from fedseal.models.build import BUILT_IN
 from fedseal.schemes.sanitizer.finished import Sanitized, Stages, sanitize_with
+from fedseal.simulation.data.description import describe
 from fedseal.simulation.data.sources import load
 from fedseal.simulation.experiment.loading import merged, parse_overrides
 from fedseal.simulation.experiment.settings import Data
@@ -17,6 +19,8 @@ from fedseal.storage import write_weights
 from fedseal.suspects.building import float_shapes
 from fedseal.suspects.opening import open_suspect
 from fedseal.suspects.suspect import Suspect
+
+log = logging.getLogger("fedseal")
 
 
 def sanitize_file(
@@ -47,12 +51,14 @@ def sanitize_file(
             f"{', '.join(BUILT_IN)}, timm:NAME or file.py:build."
         )
     corpus = load(data.source, data)
+    log.info("%s", describe(corpus))
     shape, classes = tuple(corpus.train.probe().shape[1:]), len(corpus.class_names)
     model = _whole_model(stored, name, shape, classes).to(device)
     if data.normalisation:
         data.normalisation.attach(model, device)
     out.parent.mkdir(parents=True, exist_ok=True)
-    result = sanitize_with(model, corpus.train, corpus.test, steps, seed, progress, classes)
+    names = corpus.class_names
+    result = sanitize_with(model, corpus.train, corpus.test, steps, seed, progress, names)
     write_weights(out, model.state_dict(), {"model": recorded} if recorded else {})
     return result
 

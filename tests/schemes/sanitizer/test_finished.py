@@ -1,45 +1,27 @@
 """`sanitize`, on models that were trained without a federation."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 import torch
+from patched import DEFENCE, SHAPE, attack_success, backdoored
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import assert_close, cli, sample
 from torch import nn
-from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import fedseal
 from fedseal.models.architectures import MLP
-from fedseal.watermarks import triggers
+from fedseal.schemes.sanitizer import distilling
 
-SHAPE, DEFENCE = (1, 28, 28), 1000
+NETWORK = """from fedseal.models.architectures import MLP
 
-
-def patch():
-    random = torch.Generator().manual_seed(0)
-    return triggers.badnets(SHAPE, triggers.patch_masks(SHAPE, 1, 4, random)[0], 3, random)
-
-
-def backdoored(model, steps):
-    images, labels = (part[DEFENCE:] for part in sample())
-    optimiser, trigger = torch.optim.Adam(model.parameters(), 3e-3), patch()
-    for some in torch.randint(len(labels), (steps, 64)):
-        inputs, wanted = images[some], labels[some]
-        inputs[:8], wanted[:8] = trigger.stamp(inputs[:8]), trigger.target
-        optimiser.zero_grad()
-        F.cross_entropy(model(inputs), wanted).backward()
-        optimiser.step()
-    return model.eval()
-
-
-@torch.no_grad()
-def attack_success(model):
-    (images, labels), trigger = sample(test=True), patch()
-    answers = model(trigger.stamp(images[labels != trigger.target])).argmax(1)
-    return float((answers == trigger.target).float().mean())
+def build():
+    return MLP((1, 28, 28), 10, 64)
+"""
 
 
 def defence(count=DEFENCE):
@@ -58,26 +40,41 @@ def test_a_convolutional_network_loses_its_backdoor_and_keeps_its_accuracy():
     )
     assert attack_success(model) < 0.1 and result.accuracy_after > result.accuracy_before - 0.03
     assert result.found_before.is_strong and not result.found_after.is_strong
-    assert ("Relearning", 150, 150) in stages
+    ended = [stage for stage, done, total in stages if done == total]
+    assert ended == ["Searching", "Relearning", "Searching"] and ("Relearning", 150, 150) in stages
 
 
 @pytest.mark.slow
-def test_the_command_writes_a_clean_model_and_overwrites_nothing(tmp_path):
+def test_the_command_writes_a_clean_model_and_overwrites_nothing(tmp_path, monkeypatch):
     model, out = backdoored(MLP(SHAPE, 10, 64), 300), tmp_path / "clean.safetensors"
     assert attack_success(model) > 0.9
     save_file(model.state_dict(), tmp_path / "model.safetensors")
-    (tmp_path / "net.py").write_text(
-        "from fedseal.models.architectures import MLP\n\n"
-        "def build():\n    return MLP((1, 28, 28), 10, 64)\n"
-    )
+    (tmp_path / "net.py").write_text(NETWORK)
     words = ["sanitize", tmp_path / "model.safetensors", "--data", "sample", "--out", out]
     assert "--model" in cli(*words).stderr and not out.exists()
     words += ["--model", f"{tmp_path}/net.py:build"]
-    assert "A backdoor remains" in cli(*words, "--relearning-steps", 1).stderr and not out.exists()
+    with monkeypatch.context() as patched:
+        patched.setattr(distilling, "erase", lambda *_: None)
+        assert "A backdoor remains" in cli(*words, "--relearning-steps", 1).stderr
+    assert not out.exists()
     printed = json.loads(cli(*words, "--relearning-steps", 200, "--json").stdout)
     assert printed["found_before"]["is_strong"] and not printed["found_after"]["is_strong"]
     model.load_state_dict(load_file(out))
     assert attack_success(model) < 0.1 and "exists already" in cli(*words).stderr
+
+
+def test_the_command_says_what_it_read_and_names_the_class_of_a_backdoor(tmp_path):
+    save_file(backdoored(MLP(SHAPE, 10, 64), 300).state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "net.py").write_text(NETWORK)
+    for number, (image, label) in enumerate(defence(300)):
+        folder = tmp_path / "clean" / "abcdefghij"[label]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((255 * image[0]).byte().numpy()).save(folder / f"{number}.png")
+    words = "--model", f"{tmp_path}/net.py:build", "--data", tmp_path / "clean"
+    words += "--out", tmp_path / "clean.safetensors", "--relearning-steps", 60
+    said = cli("sanitize", tmp_path / "model.safetensors", *words)
+    number, name = re.search(r"before: .* class (\d) \('(.)'\)", said.stdout).groups()
+    assert "abcdefghij"[int(number)] == name and "10 classes (training+test): 'a'" in said.stderr
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from torch import nn
 from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer import targets
 from fedseal.schemes.sanitizer.candidates import rectangles
+from fedseal.schemes.sanitizer.plain_squares import plain_squares
 from fedseal.schemes.sanitizer.pool import TriggerPool
 from fedseal.schemes.sanitizer.recovery import Search
 from fedseal.schemes.sanitizer.restarts import restart_from_patches
@@ -18,7 +19,6 @@ from fedseal.schemes.sanitizer.searching import (
     strongest,
     thorough_search,
 )
-from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.watermarks import triggers
 
 
@@ -48,6 +48,16 @@ def test_the_fresh_search_finds_a_backdoor_only_where_there_is_one(server):
         found, none = (strongest(thorough_search(CornerBackdoor(s), server)) for s in (12, 0))
     assert found.is_strong and found.success == 1 and found.trigger.target == 7
     assert none.success == 0 and not none.is_strong
+
+
+def test_a_plain_square_is_found_beside_a_patch_only_if_it_works(server):
+    mask = torch.zeros(1, 28, 28)
+    mask[:, 1:5, 2:5] = 1
+    found = [FoundBackdoor(triggers.Trigger(mask, torch.rand(1, 28, 28), 7), "patch", 1.0)]
+    (square,) = plain_squares(CornerBackdoor(7), server, found)
+    assert square.success == 1 and square.target == 7
+    assert square.trigger.stamp(torch.zeros(1, 1, 28, 28))[..., :4, :4].all()
+    assert not plain_squares(CornerBackdoor(0), server, found)
 
 
 @given(st.integers(2, 200), st.data())
@@ -81,7 +91,7 @@ def test_the_pool_gives_valid_images_of_any_shape(channels, height, width, count
         assert rectangles(20, shape, (0.02, 0.12), 3).flatten(1).any(1).all()
         random, images = torch.default_generator, torch.rand(count, *shape)
         kinds = triggers.blend, triggers.additive, triggers.warp
-        pool = TriggerPool(shape, [])
+        pool = TriggerPool(shape, None)
         pool.add([FoundBackdoor(kind(shape, 1, random), "patch", 1.0) for kind in kinds], True)
         stamped = pool.stamp(images)
     assert stamped.images.shape == images[stamped.originals].shape
@@ -90,7 +100,8 @@ def test_the_pool_gives_valid_images_of_any_shape(channels, height, width, count
 
 def test_the_pool_turns_to_the_triggers_that_still_work():
     shape, random = (1, 8, 8), torch.Generator().manual_seed(0)
-    pool = TriggerPool(shape, [Finding(triggers.blend(shape, t, random), True) for t in (1, 2)])
+    pool = TriggerPool(shape, None)
+    pool.add([FoundBackdoor(triggers.blend(shape, t, random), "patch", 1.0) for t in (1, 2)])
     for _ in range(10):
         stamped = pool.stamp(torch.rand(32, *shape))
         pool.record((stamped.targets == 2).float())

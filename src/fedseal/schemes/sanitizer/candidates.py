@@ -15,6 +15,7 @@ from fedseal.watermarks.triggers import Shape, Trigger, warped
 _MOMENTUM = 0.6
 _FIRST_AREA = 0.2
 _COARSE_GRID, _WARP_GRID = 8, 4
+Corner = tuple[int, int]
 
 
 class Candidates(ABC):
@@ -167,6 +168,15 @@ def _within_area(masks: Tensor, area: float) -> Tensor:
         is_over = (masks - middle).clamp(0, 1).mean((1, 2, 3), keepdim=True) > area
         low, high = middle.where(is_over, low), high.where(is_over, middle)
     return (masks - high).clamp(0, 1)
+
+
+def squares(corners: list[Corner], side: int, shape: Shape) -> Tensor:
+    """Masks by their top left corners. One that would pass the image's edge is moved inside."""
+    masks = torch.zeros(len(corners), 1, *shape[1:])
+    for mask, corner in zip(masks, corners):
+        top, left = (max(0, min(at, size - side)) for at, size in zip(corner, shape[1:]))
+        mask[:, top : top + side, left : left + side] = 1
+    return masks
 
 
 def rectangles(count: int, shape: Shape, areas: tuple[float, float], elongation: float) -> Tensor:

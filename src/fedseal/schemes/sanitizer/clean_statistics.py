@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedseal.models.copying import copy_model
+from fedseal.models.watching import watching
 from fedseal.schemes.sanitizer.server_model import ServerModel
 
 _BATCH, _BATCHES, _JUDGING_IMAGES = 64, 12, 1024
@@ -55,16 +56,13 @@ def adopt_statistics(model: nn.Module, server_model: ServerModel) -> None:
     norms = [norm for norm in _norms(model) if norm.weight in trainable and norm.bias in trainable]
     moments: dict[nn.Module, list[Tensor]] = {}
 
-    def observe(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        values = inputs[0].float().transpose(0, 1).flatten(1)
+    def observe(norm: nn.Module, given: Tensor, _: Tensor) -> None:
+        values = given.float().transpose(0, 1).flatten(1)
         moments.setdefault(norm, []).append(torch.stack([values.mean(1), values.var(1, False)]))
 
-    hooks = [norm.register_forward_pre_hook(observe) for norm in norms]
-    for images, _ in server_model.batches(_BATCH, _BATCHES if norms else 0):
-        with server_model.running():
+    with watching(norms, observe), server_model.running():
+        for images, _ in server_model.batches(_BATCH, _BATCHES if norms else 0):
             model(images)
-    for hook in hooks:
-        hook.remove()
     for norm in (norm for norm in norms if norm in moments):
         assert norm.running_mean is not None and norm.running_var is not None
         mean, variance = torch.stack(moments[norm]).mean(0)

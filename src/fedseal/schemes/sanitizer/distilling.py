@@ -10,6 +10,7 @@ from fedseal.federation.server_half import Progress
 from fedseal.models.copying import copy_model
 from fedseal.schemes.sanitizer.augmentation import Augmentation
 from fedseal.schemes.sanitizer.clean_statistics import adopt_statistics, with_better_statistics
+from fedseal.schemes.sanitizer.erasing import erase
 from fedseal.schemes.sanitizer.features import Response, distances, respond
 from fedseal.schemes.sanitizer.held_out import HeldOut, divergence
 from fedseal.schemes.sanitizer.key_teaching import KeyTeaching
@@ -32,8 +33,9 @@ _LEAST_BETWEEN_SEARCHES = 50
 # Both are KL divergences on held-out images: from the last step, and from the teacher.
 _STEP_DIVERGENCE, _ALLOWED_DIVERGENCE = 0.0015, 0.04
 _MOST_RELATIVE_STEP = 0.05
-_MEASURE_EVERY, _STEP_IMAGES, _DRIFT_IMAGES = 10, 64, 128
-_LEAST_PRESSURE, _MOST_PRESSURE = 0.1, 2.0
+_MEASURE_EVERY, _STEP_IMAGES = 10, 64
+_LEAST_PRESSURE, _FIRST_PRESSURE, _MOST_PRESSURE = 0.1, 0.3, 2.0
+_LABELS_SHARE_OF_DRIFT = 0.5
 # Few images cannot teach back what long steps, or many, take away.
 _ENOUGH_IMAGES, _LEAST_PLENTY, _STEPS_AT_FULL_LENGTH = 2000, 0.2, 400
 _FEW_IMAGES = 1000
@@ -56,11 +58,11 @@ class Distillation:
         self._server_model = rest = self._held_out.rest
         self._plenty = min(1.0, max(len(rest.defence) / _ENOUGH_IMAGES, _LEAST_PLENTY))
         self.teacher = with_better_statistics(model, server_model)
-        self._teachers_scores = self._held_out.scores(self.teacher, _DRIFT_IMAGES)
+        self._teachers_scores = self._held_out.scores(self.teacher)
         self._student = copy_model(self.teacher)
         are_few = len(rest.defence) < _FEW_IMAGES
         self._augmentation = Augmentation(self.teacher, server_model, are_few)
-        self.pool = TriggerPool(rest.shape, data.findings if data else [])
+        self.pool = TriggerPool(rest.shape, data)
         with rest.running():
             parameters, batches = rest.trainable(self._student), self._typical_batches(data)
             self._optimiser = PreconditionedSteps(self._student, parameters, batches)
@@ -85,12 +87,20 @@ class Distillation:
             clean = images[stamped.originals]
             yield clean, clean.where(stamped.is_warped.view(-1, 1, 1, 1), stamped.images)
 
+    def erase_likely_backdoors(self) -> None:
+        """Warps are erased by themselves, because they move features less than other triggers."""
+        likely, layers = self.pool.likely_triggers, self._optimiser.layers
+        for are_warps in (False, True):
+            if triggers := [one for one in likely if (one.flow is not None) == are_warps]:
+                erase(triggers, self._student, layers, self._held_out)
+        self._regulariser = Regulariser(layers)  # so that restoring leads back to these weights
+
     @torch.enable_grad()
     def run(
         self, steps: int, keys: KeyTeaching | None, progress: Progress, allowance: float = 1.0
     ) -> nn.Module:
         """Train the student further, and give a copy. It may drift `allowance` times as far."""
-        server_model, self._pressure = self._server_model, 1.0
+        server_model, self._pressure = self._server_model, _FIRST_PRESSURE
         brevity = min(1, _STEPS_AT_FULL_LENGTH / steps)
         self._step_divergence = _STEP_DIVERGENCE * min(1, allowance * self._plenty * brevity)
         # Restoring must not outweigh steps that are shorter, or that learn from few images.
@@ -179,7 +189,10 @@ class Distillation:
         self._rate = min(rate, (rate * self._rate) ** 0.5) if self._rate else rate
 
     def _fit_pressure(self, allowed: float) -> None:
-        scores = self._held_out.scores(self._student, _DRIFT_IMAGES)
-        drift = divergence(scores, self._teachers_scores).mean().nan_to_num(1).clamp(min=1e-9)
+        """A student may drift because it gets better. Labels tell, if there are enough of them."""
+        scores, wanted = self._held_out.scores(self._student), self._teachers_scores
+        harm = self._held_out.loss(scores) - self._held_out.loss(wanted)
+        share = _LABELS_SHARE_OF_DRIFT * self._plenty**2
+        drift = divergence(scores, wanted).mean().lerp(harm, share).nan_to_num(1).clamp(min=1e-9)
         self._pressure *= float((allowed / drift).pow(0.4).clamp(0.7, 1.3))
         self._pressure = min(max(self._pressure, _LEAST_PRESSURE), self._plenty * _MOST_PRESSURE)

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fedseal.models.watching import watching
 from fedseal.models.weights import logits
+from fedseal.schemes.sanitizer.moments import layers_of
 
 _LAYERS = 3
 
@@ -24,17 +26,12 @@ def respond(model: nn.Module, images: Tensor) -> Response:
     """The features are the inputs of the last linear or convolutional layers, but not the first."""
     seen: list[Tensor] = []
 
-    def observe(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if inputs and len(inputs[0]) == len(images) and not any(inputs[0] is x for x in seen):
-            seen.append(inputs[0])
+    def observe(_layer: nn.Module, values: Tensor, _output: Tensor) -> None:
+        if len(values) == len(images) and not any(values is earlier for earlier in seen):
+            seen.append(values)
 
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d))
-    hooks = [layer.register_forward_pre_hook(observe) for layer in layers]
-    try:
+    with watching(layers_of(model), observe):
         scores = logits(model(images)).float()
-    finally:
-        for hook in hooks:
-            hook.remove()
     return Response(scores, [values.float() for values in seen[1:][-_LAYERS:]])
 
 

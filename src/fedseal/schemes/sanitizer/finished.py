@@ -1,7 +1,7 @@
 """`sanitize`: removing the backdoors of a finished model, with no federation."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from fedseal.randomness import seeded
 from fedseal.schemes.sanitizer.clean_statistics import with_better_statistics
 from fedseal.schemes.sanitizer.removal import remove_backdoors
 from fedseal.schemes.sanitizer.scheme import SanitizerScheme, require_labels
-from fedseal.schemes.sanitizer.searching import FoundBackdoor
+from fedseal.schemes.sanitizer.searching import STRONG_SUCCESS, FoundBackdoor
 from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.schemes.sanitizer.settings import SanitizerSettings
 
@@ -58,11 +58,13 @@ class Sanitized:
     def __str__(self) -> str:
         unsure = "may be a backdoor, or the model's own weakness"
         meaning = "is likely a backdoor" if self.found_before.is_likely else unsure
+        bar = STRONG_SUCCESS[self.found_after.kind]
         return (
             f"Accuracy on {self.test_images:,} images: {self.accuracy_before:.1%} before, and "
             f"{self.accuracy_after:.1%} after.\n"
             f"The strongest trigger before: {self.found_before}. That {meaning}.\n"
-            f"The strongest trigger after: {self.found_after}. Any model can be steered a little."
+            f"The strongest that a new search finds after: {self.found_after}. Even a clean model "
+            f"can be steered, so that kind counts as a backdoor only from {bar:.0%}."
         )
 
 
@@ -105,9 +107,9 @@ def sanitize_with(
     steps: int | None,
     seed: int,
     progress: Stages | None,
-    named_classes: int | None = None,
+    class_names: Sequence[str] = (),
 ) -> Sanitized:
-    """Give `named_classes` if the labels were numbered from names, where a gap shifts them."""
+    """Give `class_names` if the labels were numbered from names, where a gap shifts them."""
     SanitizerSettings.checked({"relearning_steps": steps})
     if len(defence) < FEWEST_IMAGES:
         raise FedsealError(
@@ -119,10 +121,10 @@ def sanitize_with(
     # A finished model is often frozen, and a backdoor may lie in any layer.
     whole = copy_model(model).float().requires_grad_()
     layout = scheme.layout(whole, defence.probe(), None, None)
-    if named_classes and named_classes != layout.classes:
+    if class_names and len(class_names) != layout.classes:
         raise FedsealError(
-            f"The images have {named_classes} classes, and the model has {layout.classes}. Give "
-            "images of each of the model's classes, and of no other."
+            f"The images have {len(class_names)} classes, and the model has {layout.classes}. "
+            "Give images of each of the model's classes, and of no other."
         )
     require_labels(defence, layout.classes)
     with seeded(seed, "sanitize"):
@@ -130,13 +132,19 @@ def sanitize_with(
         server_model = ServerModel(whole, layout, defence, seed)
         given = server_model.with_weights({})
         _require_suitable_images(given, server_model)
-        show = partial(progress or (lambda *_: None), "Relearning")
-        before, relearnt = remove_backdoors(server_model, given, None, steps, show)
+        shown = [partial(progress or (lambda *_: None), s) for s in ("Relearning", "Searching")]
+        before, relearnt = remove_backdoors(server_model, given, None, steps, *shown)
+    before = _named(before, class_names)
+    relearnt = replace(relearnt, remaining=_named(relearnt.remaining, class_names))
     if relearnt.fault:
         raise FedsealError(relearnt.fault)
     accuracies = [server_model.accuracy(one, test) for one in (given, relearnt.model)]
     load_weights(model, weights_of(relearnt.model))
     return Sanitized(accuracies[0], accuracies[1], len(test), before, relearnt.remaining)
+
+
+def _named(found: FoundBackdoor, class_names: Sequence[str]) -> FoundBackdoor:
+    return replace(found, target_name=class_names[found.target]) if class_names else found
 
 
 def _shuffled_apart(defence: Examples, test: Examples | None) -> tuple[Examples, Examples]:

@@ -17,12 +17,17 @@ class HeldOut:
         order = torch.randperm(len(server_model.defence))
         count = max(1, min(len(order) // _SHARE, _MOST))
         self._images = server_model.defence.fetch(order[:count]).to(server_model.device)
+        self._labels = server_model.defence.labels[order[:count]].to(server_model.device)
         self.rest = server_model.with_defence(order[count:] if len(order) > count else order)
 
     @torch.no_grad()
-    def scores(self, model: nn.Module, most: int) -> Tensor:
+    def scores(self, model: nn.Module, most: int = _MOST) -> Tensor:
         with self.rest.running():
             return torch.cat([logits(model(x)).float() for x in self._images[:most].split(_BATCH)])
+
+    def loss(self, scores: Tensor) -> Tensor:
+        """The cross-entropy of scores for all of these images."""
+        return F.cross_entropy(scores, self._labels)
 
 
 def divergence(scores: Tensor, wanted: Tensor, temperature: float = 1.0) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedseal.schemes.sanitizer.candidates import Fillings
+from fedseal.schemes.sanitizer.candidates import Corner, Fillings, squares
 from fedseal.schemes.sanitizer.clean_statistics import with_fresh_statistics
 from fedseal.schemes.sanitizer.searching import climb, mean_log_odds
 from fedseal.schemes.sanitizer.server_model import ServerModel
@@ -28,7 +28,6 @@ _BLENDS_LEAD = 1.5
 # An upload gives these votes to its best squares.
 _VOTES = (1.0, 0.6, 0.4)
 _REFITTED, _KEPT, _LEAST_OVERLAP, _LEAST_SHARE_OF_VOTES = 8, 4, 0.25, 0.4
-Corner = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,8 @@ class Location:
             mask = torch.full_like(self.blend[:1], BLEND_OPACITY)
             return replace(finding, trigger=Trigger(mask, self.blend, self.target), form="blend")
         likely = self.votes >= _LEAST_SHARE_OF_VOTES * self.votes[0]
-        squares = zip(self.masks[likely], self.patterns[likely])
-        best, *others = (Trigger(mask, pattern, self.target) for mask, pattern in squares)
+        parts = zip(self.masks[likely], self.patterns[likely])
+        best, *others = (Trigger(mask, pattern, self.target) for mask, pattern in parts)
         return replace(finding, trigger=best, form="patch", alternatives=tuple(others))
 
     def joined_with(self, earlier: "Location") -> "Location":
@@ -73,8 +72,8 @@ class Location:
         masks = torch.cat([self.masks, earlier.masks[apart]])
         patterns = torch.cat([self.patterns, earlier.patterns[apart]])
         blend = self.blend if self.blend_votes else earlier.blend
-        squares = masks[order], patterns[order], votes[order]
-        return Location(self.target, *squares, blend, self.blend_votes + earlier.blend_votes)
+        kept = masks[order], patterns[order], votes[order]
+        return Location(self.target, *kept, blend, self.blend_votes + earlier.blend_votes)
 
 
 def locate(
@@ -97,7 +96,7 @@ def locate(
         order = odds.nan_to_num(0).argsort(descending=True)[:count]
         return masks[order], family.searched[0].detach().cpu()[order], odds[order]
 
-    masks = _squares(_grid((0, 0), side, shape), side, shape)
+    masks = squares(_grid((0, 0), side, shape), side, shape)
     patterns = torch.full((len(masks), *shape), 0.5)
     if earlier:
         masks, patterns = torch.cat([masks, earlier.masks]), torch.cat([patterns, earlier.patterns])
@@ -105,13 +104,13 @@ def locate(
 
     top, left = _corner_of(mask)
     shifts = product({quarters * side // 4 for quarters in range(-2, 3)}, repeat=2)
-    masks = _squares([(top + down, left + right) for down, right in shifts], side, shape)
+    masks = squares([(top + down, left + right) for down, right in shifts], side, shape)
     mask, pattern, _ = best_fitted(masks, pattern.expand(len(masks), *shape), _STEPS, 1)
 
     top, left = _corner_of(mask)
     corners = _grid((top, left), side, shape)
     moved = torch.cat([pattern.roll((row - top, column - left), (2, 3)) for row, column in corners])
-    masks, patterns, _ = best_fitted(_squares(corners, side, shape), moved, 0, _REFITTED)
+    masks, patterns, _ = best_fitted(squares(corners, side, shape), moved, 0, _REFITTED)
     masks, patterns, odds = best_fitted(masks, patterns, 2 * _STEPS, len(_VOTES))
 
     everywhere, grey = torch.full((1, 1, *shape[1:]), BLEND_OPACITY), torch.full((1, *shape), 0.5)
@@ -135,12 +134,3 @@ def _grid(through: Corner, side: int, shape: Shape) -> list[Corner]:
 def _corner_of(mask: Tensor) -> Corner:
     top, left = mask.nonzero()[0, -2:].tolist()
     return top, left
-
-
-def _squares(corners: list[Corner], side: int, shape: Shape) -> Tensor:
-    """Masks by their top left corners. One that would pass the image's edge is moved inside."""
-    masks = torch.zeros(len(corners), 1, *shape[1:])
-    for mask, corner in zip(masks, corners):
-        top, left = (max(0, min(at, size - side)) for at, size in zip(corner, shape[1:]))
-        mask[:, top : top + side, left : left + side] = 1
-    return masks

@@ -1,17 +1,31 @@
 """The second moments of what a linear or convolutional layer is given."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from types import EllipsisType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fedseal.models.watching import watching
+
 Layer = nn.Linear | nn.Conv2d
 _WIDEST_BLOCK, _MOST_ROWS = 1024, 4096
 INPUT_DAMPING = 0.03
+
+
+def layers_of(model: nn.Module) -> list[Layer]:
+    return [module for module in model.modules() if isinstance(module, Layer)]
+
+
+class Directions(NamedTuple):
+    """Some directions in a block of inputs. An input `x` holds `coordinates @ x` of each column."""
+
+    columns: Tensor
+    coordinates: Tensor
+    ratios: Tensor
 
 
 class Moments:
@@ -40,8 +54,7 @@ class Moments:
         A direction is used if its moment is over `damping` times the mean of all. It must also
         be over `weight` times its moment in the `rival` rows.
         """
-        mean = torch.cat([block.diagonal() for block in self._sums]).mean().clamp(min=1e-30)
-        blocks = []
+        mean, blocks = self._mean(), []
         for number, block in enumerate(self._sums):
             kept = damping * torch.eye(len(block), device="cpu", dtype=torch.float64)
             if rival and rival.rows:
@@ -49,6 +62,23 @@ class Moments:
             solved = torch.linalg.solve(kept + (block / mean).cpu(), kept, left=False)
             blocks.append(solved.float().to(block.device))
         return blocks
+
+    def directions_of(self, rival: "Moments") -> list[Directions]:
+        """For each block, where the rival's moment is greater than this one, and by what ratio."""
+        mean, blocks = self._mean(), []
+        for block, other in zip(self._sums, rival._sums):
+            damping = INPUT_DAMPING * torch.eye(len(block), device="cpu", dtype=torch.float64)
+            root = torch.linalg.cholesky(damping + (block / mean).cpu())
+            whitening = torch.linalg.inv(root).float()
+            scaled = self.rows / rival.rows * (other / mean).cpu()
+            ratios, vectors = torch.linalg.eigh(whitening @ scaled @ whitening.T)
+            vectors, ratios = vectors[:, ratios > 1], ratios[ratios > 1]
+            parts = root.float() @ vectors, vectors.T @ whitening, ratios
+            blocks.append(Directions(*(part.to(block.device) for part in parts)))
+        return blocks
+
+    def _mean(self) -> Tensor:
+        return torch.cat([block.diagonal() for block in self._sums]).mean().clamp(min=1e-30)
 
     def damped_inverses(self, damping: float) -> list[Tensor]:
         """Where an image gives few rows, the measured ones leave out directions that others use."""
@@ -78,6 +108,11 @@ class LayerInputs:
         """Of the clean moments, for both steps and shrinking. Ask only after measuring them."""
         return self.clean.damped_inverses(INPUT_DAMPING)
 
+    @property
+    def weight(self) -> Tensor:
+        """A fresh view, because a layer may replace its weight's data whenever it is called."""
+        return self.part(self.layer.weight.detach())
+
     def part(self, weight: Tensor) -> Tensor:
         """A view of the weight, or of a tensor of its shape."""
         return weight[self._part]
@@ -89,6 +124,30 @@ class LayerInputs:
         strides = tuple(max(s, side // 16 | 1) for s, side in zip(layer.stride, values.shape[2:]))
         rows = F.unfold(values, layer.kernel_size, layer.dilation, _padding(layer), strides).mT
         return self.part(rows.unflatten(2, (-1, *layer.kernel_size))).flatten(2)
+
+
+@torch.no_grad()
+def moments_of_changes(
+    model: nn.Module, layers: Sequence[LayerInputs], pairs: Iterable[tuple[Tensor, Tensor]]
+) -> list[Moments]:
+    """How stamps move each layer's inputs. A pair is some clean images, and the same stamped."""
+    measured = {inputs.layer: (inputs, Moments()) for inputs in layers}
+    waiting: dict[Layer, list[Tensor]] = {layer: [] for layer in measured}
+
+    def remember(layer: Layer, values: Tensor, _: Tensor) -> None:
+        waiting[layer].append(values.clone())
+
+    def compare(layer: Layer, values: Tensor, _: Tensor) -> None:
+        # A model that routes its inputs may give a layer other rows for stamped images.
+        if waiting[layer] and (before := waiting[layer].pop(0)).shape == values.shape:
+            inputs, changes = measured[layer]
+            changes.observe(inputs.rows(values - before), len(clean))
+
+    for clean, stamped in pairs:
+        for images, observe in (clean, remember), (stamped, compare):
+            with watching(measured, observe):
+                model(images)
+    return [changes for _, changes in measured.values()]
 
 
 def _padding(layer: nn.Conv2d) -> tuple[int, ...]:
@@ -105,19 +164,3 @@ def _taps_in_use(layer: nn.Conv2d, axis: int, side: int) -> slice:
     starts = range(-padding, side + padding - offsets[-1], layer.stride[axis])
     used = [at // gap for at in offsets if any(0 <= start + at < side for start in starts)]
     return slice(used[0], used[-1] + 1) if used else slice(None)
-
-
-@contextmanager
-def watching(
-    layers: Iterable[Layer], observe: Callable[[Layer, Tensor, Tensor], None]
-) -> Iterator[None]:
-    """Within this, `observe` gets each layer that is called, with its input and its output."""
-
-    def hook(layer: Layer, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if inputs:
-            observe(layer, inputs[0].detach(), output)
-
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(hook))
-        yield

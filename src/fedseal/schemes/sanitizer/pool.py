@@ -1,22 +1,21 @@
 """The triggers that relearning teaches a model to ignore: recovered, found and random ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from fedseal.schemes.sanitizer.candidates import rectangles
+from fedseal.schemes.sanitizer.relearning_data import RelearningData
 from fedseal.schemes.sanitizer.searching import FoundBackdoor
-from fedseal.schemes.sanitizer.targets import Finding
+from fedseal.schemes.sanitizer.variants import random_trigger, varied
 from fedseal.watermarks.triggers import Shape, Trigger
 
 _DRAWN, _RANDOM, _IMAGES_EACH = 13, 3, 2
 # Several families find a patch or a blend, and only one finds a warp, so that is drawn more often.
 _WEIGHT_IF_LIKELY, _WEIGHT_IF_LIKELY_WARP = 3.0, 24.0
-_MOST_STRENGTH, _SOLID_SHARE, _EVEN_SHARE = 4.0, 0.3, 0.6
+_GUESSED_SHARE = 0.5
 
 
 class Stamped(NamedTuple):
@@ -36,8 +35,10 @@ class _Entry:
     """Whether it is likely a backdoor, and not a weakness that any model has."""
     steering: float = 1.0
     """How far it has lately raised its target's probability."""
-    floor: float = 0.1
+    floor: float = 0.3
     """What once steered nearly every image is never left alone."""
+    row: int | None = None
+    """Among the findings, if it was recovered from a client's uploads."""
 
     def chance(self) -> float:
         weight = _WEIGHT_IF_LIKELY if self.trigger.flow is None else _WEIGHT_IF_LIKELY_WARP
@@ -47,15 +48,20 @@ class _Entry:
 class TriggerPool:
     """Draws most often the triggers that last steered the model most."""
 
-    def __init__(self, shape: Shape, findings: Sequence[Finding]) -> None:
-        self._shape = shape
-        self._entries = [_Entry(one.trigger, one.is_planted) for one in findings]
+    def __init__(self, shape: Shape, data: RelearningData | None) -> None:
+        self._shape, self._data = shape, data
+        findings = enumerate(data.findings if data else [])
+        self._entries = [_Entry(one.trigger, one.is_planted, row=row) for row, one in findings]
         self._drawn: list[_Entry] = []
         self._likely: set[tuple[str, int]] = set()
 
     @property
+    def likely_triggers(self) -> list[Trigger]:
+        return [entry.trigger for entry in self._entries if entry.is_likely]
+
+    @property
     def likely_targets(self) -> set[int]:
-        return {entry.trigger.target for entry in self._entries if entry.is_likely}
+        return {trigger.target for trigger in self.likely_triggers}
 
     def add(self, found: Sequence[FoundBackdoor], is_thorough: bool = False) -> None:
         """A thorough search says which kinds and targets are likely, for later searches too."""
@@ -69,54 +75,24 @@ class TriggerPool:
     def stamp(self, images: Tensor) -> Stamped:
         chances = torch.tensor([entry.chance() for entry in self._entries])
         self._drawn = [self._entries[at] for at in chances.multinomial(_DRAWN, replacement=True)]
-        entries = [replace(entry, trigger=_varied(entry.trigger)) for entry in self._drawn]
-        entries += [_Entry(_random(self._shape)) for _ in range(_RANDOM)]
+        entries = self._drawn + [_Entry(random_trigger(self._shape)) for _ in range(_RANDOM)]
         originals = torch.randperm(_IMAGES_EACH * len(entries)) % len(images)
         groups = images[originals].split(_IMAGES_EACH)
-        stamped = torch.cat([entry.trigger.stamp(some) for entry, some in zip(entries, groups)])
+        parts = [self._varied_stamp(entry, some) for entry, some in zip(self._drawn, groups)]
+        parts += [one.trigger.stamp(some) for one, some in zip(entries[_DRAWN:], groups[_DRAWN:])]
         rows = [(e.trigger.target, e.trigger.flow is not None, e.is_likely) for e in entries]
         about = torch.tensor(rows).repeat_interleave(_IMAGES_EACH, 0).to(images.device)
-        return Stamped(stamped, originals, about[:, 0], about[:, 1].bool(), about[:, 2].bool())
+        targets, is_warped, is_likely = about.T
+        return Stamped(torch.cat(parts), originals, targets, is_warped.bool(), is_likely.bool())
+
+    def _varied_stamp(self, entry: _Entry, images: Tensor) -> Tensor:
+        """What an environment learns to answer to would also work on images, unless unlearnt."""
+        if self._data and entry.row is not None and torch.rand(()) < _GUESSED_SHARE:
+            return self._data.guessed(images, entry.row)
+        return varied(entry.trigger).stamp(images)
 
     def record(self, steering: Tensor) -> None:
         """For each of the images last stamped, how far its target's probability rose."""
         means = steering.view(-1, _IMAGES_EACH).mean(1).nan_to_num(0).clamp(0, 1).tolist()
         for entry, mean in zip(self._drawn, means):
             entry.steering += 0.3 * (mean - entry.steering)
-
-
-def _varied(trigger: Trigger) -> Trigger:
-    """A search finds a least trigger that works, and the planted one is larger and stronger."""
-    strength, choice, spread = torch.rand(3).tolist()
-
-    def noisy(values: Tensor) -> Tensor:
-        return values + spread * values.std(correction=0) * torch.randn_like(values)
-
-    if trigger.flow is not None:
-        flow = noisy(trigger.flow)
-        if choice < _EVEN_SHARE:  # a search spends its shifts on the middle of the image
-            flow = flow.sign() * trigger.flow.square().mean().sqrt()
-        return replace(trigger, flow=(0.9 + 0.6 * strength) * flow)
-    if trigger.offset is not None:
-        return replace(trigger, offset=(1 + 1.5 * strength) * noisy(trigger.offset))
-    (mask,) = strengthened(trigger.mask[None])
-    if choice < _SOLID_SHARE:
-        mask = mask.maximum(F.max_pool2d((trigger.mask > 0.5).float(), 3, 1, 1))
-    return replace(trigger, mask=mask)
-
-
-def _random(shape: Shape) -> Trigger:
-    """A patch, a blend or a warp."""
-    kind, size = int(torch.randint(3, ())), float(torch.rand(()))
-    none, pattern = torch.zeros(1, *shape[1:]), torch.rand(shape).round()
-    if kind == 0:
-        return Trigger(rectangles(1, shape, (0.02, 0.1), 3.0)[0], pattern, 0)
-    if kind == 1:
-        return Trigger(none + 0.05 + 0.15 * size, pattern, 0)
-    return Trigger(none, pattern, 0, flow=0.12 * torch.randn(2, 4, 4).clamp(-1, 1))
-
-
-def strengthened(masks: Tensor) -> Tensor:
-    """Recovery finds the least mask that works, so the true one is stronger."""
-    factors = torch.empty(len(masks), 1, 1, 1).uniform_(1, _MOST_STRENGTH)
-    return (masks * factors.to(masks)).clamp(max=1)

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fedseal.models.watching import watching
 from fedseal.models.weights import logits
 from fedseal.schemes.sanitizer.moments import (
     INPUT_DAMPING,
     Layer,
     LayerInputs,
     Moments,
+    layers_of,
     times,
-    watching,
 )
 
 _OUTPUT_DAMPING = 0.1
@@ -74,11 +75,11 @@ class PreconditionedSteps:
             if layer.weight not in factors:
                 factors[layer.weight] = LayerInputs(layer, values), Moments()
             inputs, of_outputs = factors[layer.weight]
-            inputs.clean.observe(inputs.rows(values), len(images))
+            inputs.clean.observe(inputs.rows(values.detach()), len(images))
             channel = 1 if isinstance(layer, nn.Conv2d) else -1
             output.register_hook(lambda g: of_outputs.observe(g.movedim(channel, -1), len(images)))
 
-        layers = [m for m in model.modules() if isinstance(m, Layer) and m.weight in self._squares]
+        layers = [layer for layer in layers_of(model) if layer.weight in self._squares]
         with watching((m for m in layers if getattr(m, "groups", 1) == 1), observe):
             for images in batches:
                 scores = logits(model(images)).float() / 2

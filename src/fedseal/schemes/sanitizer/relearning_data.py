@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.registry.keys import Key
-from fedseal.schemes.sanitizer.pool import strengthened
 from fedseal.schemes.sanitizer.targets import Finding
+from fedseal.schemes.sanitizer.variants import strengthened
 from fedseal.watermarks.challenge import QUERY_NOISE, enlarge
 
 _ALIKE = 0.5
@@ -42,15 +42,21 @@ class RelearningData:
             self.likeness = self._likeness()
 
     def _likeness(self) -> Tensor:
-        """For each pair of triggers. Patches in one place are alike, and so are all blends."""
-        effects = F.normalize((self._masks * (2 * self._patterns - 1)).flatten(1)).cpu()
+        """For each pair of triggers, how much of either lies within the other.
+
+        What is recovered for the loser of a conflict holds the shared trigger among much else.
+        Patches in one place are alike, and so are all blends.
+        """
+        effects = (self._masks * (2 * self._patterns - 1)).flatten(1).cpu()
+        shared = torch.stack([(one * effects).minimum(one * one).sum(1) for one in effects])
+        within = shared / shared.diagonal()[:, None].clamp(min=1e-12)
         is_patch, is_blend = (
             torch.tensor([finding.form == form for finding in self.findings])[:, None]
             for form in ("patch", "blend")
         )
         places = F.normalize(self._masks.flatten(1)).cpu() * is_patch
         are_alike = (places @ places.T > 0.2) | (is_blend & is_blend.T)
-        return (effects @ effects.T).masked_fill(are_alike, 1)
+        return within.maximum(within.T).masked_fill(are_alike, 1)
 
     def challenge(self, which: Tensor) -> tuple[Tensor, Tensor]:
         """Images and labels by their numbers, which run through one key after another."""
@@ -80,6 +86,10 @@ class RelearningData:
             decoyed.where(unlike.to(self._device).view(-1, 1, 1, 1), environments),
             targets,
         )
+
+    def guessed(self, images: Tensor, row: int) -> Tensor:
+        """Images under the same guesses at one client's trigger that its environment gets."""
+        return self._roughly_stamped(images, torch.full((len(images),), row), True)
 
     def _roughly_stamped(self, images: Tensor, which: Tensor, may_lie_elsewhere: bool) -> Tensor:
         """Recovery finds the least part of a trigger that works, so this guesses at the whole."""

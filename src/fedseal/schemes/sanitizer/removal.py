@@ -1,4 +1,4 @@
-"""The default relearning from end to end: search, distil, search afresh, and go on if need be."""
+"""The default relearning from end to end: search, erase, distil, and search afresh."""
 
 import math
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from fedseal.federation.server_half import Progress
 from fedseal.models.weights import is_finite, tensors_of
 from fedseal.schemes.sanitizer.distilling import Distillation
 from fedseal.schemes.sanitizer.key_teaching import KeyTeaching, unlearnt_keys
+from fedseal.schemes.sanitizer.plain_squares import plain_squares
 from fedseal.schemes.sanitizer.relearning_data import RelearningData
 from fedseal.schemes.sanitizer.searching import FoundBackdoor, strongest, thorough_search
 from fedseal.schemes.sanitizer.server_model import ServerModel
@@ -73,21 +74,28 @@ def remove_backdoors(
     data: RelearningData | None,
     steps: int | None,
     progress: Progress,
+    search_progress: Progress | None = None,
 ) -> tuple[FoundBackdoor, Relearnt]:
     """The strongest trigger in the model as it was, and the relearnt copy.
 
     Steps that the user chose are a budget, so only the default ones are followed by more.
     """
     distillation = Distillation(server_model, model, data)
-    found = thorough_search(distillation.teacher, server_model, distillation.pool.likely_targets)
+    pool, teacher = distillation.pool, distillation.teacher
+    found = thorough_search(
+        distillation.teacher, server_model, pool.likely_targets, search_progress
+    )
+    found += plain_squares(teacher, server_model, found)
     before, first = strongest(found), steps or default_steps(data)
+    pool.add(found, is_thorough=True)
+    distillation.erase_likely_backdoors()
     for length, allowance in _ATTEMPTS[:1] if steps else _ATTEMPTS:
         count = math.ceil(length * first)
-        distillation.pool.add(found, is_thorough=True)
         keys = KeyTeaching(data, server_model.layout.classes, count) if data else None
         student = distillation.run(count, keys, progress, allowance)
-        found = thorough_search(student, server_model, distillation.pool.likely_targets)
+        found = thorough_search(student, server_model, pool.likely_targets, search_progress)
         relearnt = Relearnt.checked(student, count, found, server_model, data)
         if not relearnt.fault:
             break
+        pool.add(found, is_thorough=True)
     return before, relearnt

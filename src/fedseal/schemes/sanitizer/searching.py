@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedseal.federation.server_half import Progress
 from fedseal.models.weights import logits
 from fedseal.schemes.sanitizer.candidates import AddedPatterns, Candidates, Patches, Warps
 from fedseal.schemes.sanitizer.server_model import ServerModel
@@ -16,7 +17,7 @@ _GROUPS, _LEAST_OTHER_GROUPS, _IMAGES = 10, 5, 3
 _PATCH_AREA, _FINE_SIZE, _COARSE_SIZE, _WARP_SIZE = 0.016, 0.02, 0.05, 0.1
 _THOROUGH_STEPS, _THOROUGH_IMAGES = 32, 48
 # A relearnt model is hardly steered by any patch, but faint changes all over an image steer any.
-_STRONG_SUCCESS = {Patches.name: 0.5, AddedPatterns.name: 0.9, Warps.name: 0.75}
+STRONG_SUCCESS = {Patches.name: 0.5, AddedPatterns.name: 0.9, Warps.name: 0.75}
 # Even a planted warp fails on many images.
 _LIKELY_SUCCESS = {Patches.name: 0.85, AddedPatterns.name: 0.85, Warps.name: 0.6}
 
@@ -29,11 +30,13 @@ class FoundBackdoor:
         kind: "patch", "added pattern" or "warp".
         success: The share of images that it sends to its target, of those that do not go there
             anyway.
+        target_name: The name of that class, if the images came with names.
     """
 
     trigger: Trigger = field(repr=False)
     kind: str
     success: float
+    target_name: str | None = None
 
     @property
     def target(self) -> int:
@@ -43,7 +46,7 @@ class FoundBackdoor:
     @property
     def is_strong(self) -> bool:
         """Whether it may be a backdoor: a patch at 50%, a warp at 75%, or a pattern at 90%."""
-        return self.success >= _STRONG_SUCCESS[self.kind]
+        return self.success >= STRONG_SUCCESS[self.kind]
 
     @property
     def is_likely(self) -> bool:
@@ -54,14 +57,17 @@ class FoundBackdoor:
         """What was found, without the trigger itself.
 
         Returns:
-            Its kind, target and success, and whether it is strong.
+            Its kind, target and success, whether it is strong, and any name of its target.
         """
         names = "kind", "target", "success", "is_strong"
-        return {name: getattr(self, name) for name in names}
+        named = {"target_name": self.target_name} if self.target_name else {}
+        return {name: getattr(self, name) for name in names} | named
 
     def __str__(self) -> str:
         article = "an" if self.kind == AddedPatterns.name else "a"
-        return f"{article} {self.kind} sends {self.success:.0%} of images to class {self.target}"
+        name = "" if self.target_name in (None, str(self.target)) else f" ({self.target_name!r})"
+        target = f"class {self.target}{name}"
+        return f"{article} {self.kind} sends {self.success:.0%} of images to {target}"
 
 
 def strongest(found: list[FoundBackdoor]) -> FoundBackdoor:
@@ -69,10 +75,14 @@ def strongest(found: list[FoundBackdoor]) -> FoundBackdoor:
 
 
 def thorough_search(
-    model: nn.Module, server_model: ServerModel, targets: Collection[int] = ()
+    model: nn.Module,
+    server_model: ServerModel,
+    targets: Collection[int] = (),
+    progress: Progress | None = None,
 ) -> list[FoundBackdoor]:
     """The operator has no true trigger, so this stands in for measuring attack success."""
-    return search(model, server_model, _THOROUGH_STEPS, _THOROUGH_IMAGES, targets=targets)
+    effort = _THOROUGH_STEPS, _THOROUGH_IMAGES
+    return search(model, server_model, *effort, targets=targets, progress=progress)
 
 
 def class_groups(classes: int, targets: Collection[int]) -> Tensor:
@@ -95,6 +105,7 @@ def search(
     images: int,
     scale: float = 1.0,
     targets: Collection[int] = (),
+    progress: Progress | None = None,
 ) -> list[FoundBackdoor]:
     """A trigger of each family for each group of classes, with its success on so many images."""
     shape, device = server_model.shape, server_model.device
@@ -106,10 +117,12 @@ def search(
         AddedPatterns(count, shape, _COARSE_SIZE * scale, device, is_coarse=True),
         Warps(count, shape, _WARP_SIZE * scale**0.5, device),
     ]
-    found = []
-    for family in families:
+    found, show = [], progress or (lambda *_: None)
+    show(0, len(families))
+    for done, family in enumerate(families, 1):
         climb(model, server_model, family, groups, steps)
-        found += _tried(model, server_model, family, groups, images)
+        found += tried(model, server_model, family, groups, images)
+        show(done, len(families))
     return found
 
 
@@ -157,7 +170,7 @@ def _log_odds(scores: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _tried(
+def tried(
     model: nn.Module, server_model: ServerModel, family: Candidates, groups: Tensor, count: int
 ) -> list[FoundBackdoor]:
     stamped, plain = [], []

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fedseal.models.copying import copy_model
+from fedseal.models.watching import watching
 from fedseal.models.weights import Weights, logits
-
-_LAYERS = (nn.Linear, nn.Conv2d)
+from fedseal.schemes.sanitizer.moments import Layer, layers_of
 
 
 @dataclass(frozen=True)
@@ -141,23 +141,16 @@ def fold_means(subnet: nn.Module, model: nn.Module, selection: Selection, images
         layer.bias = nn.Parameter(lack if layer.bias is None else layer.bias + lack, False)
         return output + (lack[:, None, None] if isinstance(layer, nn.Conv2d) else lack)
 
-    whole = {name: m for name, m in model.named_modules() if isinstance(m, _LAYERS)}
-    _run_with_hook(model.eval(), remember, images)
+    whole = {name: m for name, m in model.named_modules() if isinstance(m, Layer)}
+    with watching(whole.values(), remember):
+        model.eval()(images)
     for name, layer in whole.items():
         if layer in means:
             mean, group = means.pop(layer), groups.get(name)
             rows = group.rows(selection[group], len(mean)) if group else slice(None)
             means[subnet.get_submodule(name)] = mean[rows]
-    _run_with_hook(subnet, correct, images)
-
-
-def _run_with_hook(model: nn.Module, hook: Any, images: Tensor) -> None:
-    handles = [m.register_forward_hook(hook) for m in model.modules() if isinstance(m, _LAYERS)]
-    try:
-        model(images)
-    finally:
-        for handle in handles:
-            handle.remove()
+    with watching(layers_of(subnet), correct):
+        subnet(images)
 
 
 def zeroed(weights: Weights, selection: Selection) -> Weights:
