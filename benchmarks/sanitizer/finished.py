@@ -103,7 +103,7 @@ def report(name, model, test, planted):
     print(line, flush=True)
 
 
-def backdoored(network, seed, kept):
+def backdoored(network, seed, kept, is_poisoned=True):
     """The model, which is trained unless `kept` has it, with its defence data and test data."""
     corpus, (build, epochs, rate) = load("cifar10", Reading()), NETWORKS[network]
     torch.manual_seed(seed)
@@ -111,7 +111,8 @@ def backdoored(network, seed, kept):
     if kept and kept.exists():
         model.load_state_dict(torch.load(kept))
     else:
-        train(model, corpus.train.subset(order[DEFENCE:]), backdoors(seed).values(), epochs, rate)
+        planted = backdoors(seed).values() if is_poisoned else []
+        train(model, corpus.train.subset(order[DEFENCE:]), planted, epochs, rate)
     if kept:
         torch.save(model.state_dict(), kept)
     defence = TensorDataset(*corpus.train.pairs(order[:DEFENCE]))
@@ -123,7 +124,12 @@ if __name__ == "__main__":
     parser.add_argument("network", choices=NETWORKS)
     parser.add_argument("seed", type=int)
     parser.add_argument("--keep", type=Path, help="a file for the backdoored model")
+    parser.add_argument("--control", action="store_true", help="only a model never poisoned")
     options = parser.parse_args()
+    if options.control:
+        model, _, test = backdoored(options.network, options.seed, None, is_poisoned=False)
+        report("never poisoned", model, test, backdoors(options.seed))
+        raise SystemExit
     model, defence, test = backdoored(options.network, options.seed, options.keep)
     report("undefended", model, test, backdoors(options.seed))
     start = process_time()

@@ -75,6 +75,7 @@ def test_the_command_says_what_it_read_and_names_the_class_of_a_backdoor(tmp_pat
     said = cli("sanitize", tmp_path / "model.safetensors", *words)
     number, name = re.search(r"before: .* class (\d) \('(.)'\)", said.stdout).groups()
     assert "abcdefghij"[int(number)] == name and "10 classes (training+test): 'a'" in said.stderr
+    assert "So few images can hide" in said.stdout
 
 
 @pytest.mark.parametrize(

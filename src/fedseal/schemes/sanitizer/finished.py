@@ -24,7 +24,7 @@ from fedseal.schemes.sanitizer.settings import SanitizerSettings
 
 FEWEST_IMAGES = 100
 _TEST_SHARE, _MOST_SET_ASIDE, _MOST_TESTED, _JUDGING_IMAGES = 10, 1000, 10_000, 1024
-_MOST_GAIN_FROM_STATISTICS = 0.15
+_ENOUGH_TESTED, _MOST_GAIN_FROM_STATISTICS = 1000, 0.15
 Stages = Callable[[str, int, int], None]
 
 
@@ -56,15 +56,20 @@ class Sanitized:
         return vars(self) | {name: one.to_dict() for name, one in found.items()}
 
     def __str__(self) -> str:
-        unsure = "may be a backdoor, or the model's own weakness"
-        meaning = "is likely a backdoor" if self.found_before.is_likely else unsure
+        meaning = (
+            "The model likely had a backdoor, to that class or to others."
+            if self.found_before.is_likely
+            else "That does not show whether the model had a backdoor."
+        )
+        are_few = self.test_images < _ENOUGH_TESTED
+        caution = " So few images can hide the loss of a point or two." if are_few else ""
         bar = STRONG_SUCCESS[self.found_after.kind]
         return (
             f"Accuracy on {self.test_images:,} images: {self.accuracy_before:.1%} before, and "
-            f"{self.accuracy_after:.1%} after.\n"
-            f"The strongest trigger before: {self.found_before}. That {meaning}.\n"
+            f"{self.accuracy_after:.1%} after.{caution}\n"
+            f"The strongest trigger before: {self.found_before}. {meaning}\n"
             f"The strongest that a new search finds after: {self.found_after}. Even a clean model "
-            f"can be steered, so that kind counts as a backdoor only from {bar:.0%}."
+            f"can be steered, so that kind is refused only from {bar:.0%}."
         )
 
 
@@ -162,6 +167,6 @@ def _require_suitable_images(model: nn.Module, server_model: ServerModel) -> Non
     adapted = server_model.accuracy(with_better_statistics(model, server_model), some)
     if own < min(2 / classes, 0.6) or adapted > own + _MOST_GAIN_FROM_STATISTICS:
         raise FedsealError(
-            f"The model gets only {own:.0%} of the clean images right, so they are not what it was "
-            "trained for. Check their size and normalisation, and the order of the classes."
+            f"The model gets only {own:.0%} of the clean images right, so they do not suit it as "
+            "they were read. Check their size and normalisation, and the order of the classes."
         )
