@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch.nn import functional as F
 
@@ -36,6 +37,15 @@ def test_a_trigger_within_another_is_no_decoy_for_it():
     masks = square(0, 0), square(0, 0) + square(10, 10, 12), square(24, 24)
     likeness = data_for(*(Finding(white(mask, n), True) for n, mask in enumerate(masks))).likeness
     assert torch.equal(likeness, torch.tensor([[1.0, 1, 0], [1, 1, 0], [0, 0, 1]]))
+
+
+@pytest.mark.parametrize("is_same_target", [True, False])
+def test_either_spot_is_guessed_for_clients_who_recover_each_others_trigger(is_same_target):
+    faint, dense = square(0, 0), square(20, 20, 5)
+    triggers = white(faint + dense, 1), white(dense, 1 if is_same_target else 2)
+    first, second = data_for(*(Finding(trigger, True) for trigger in triggers)).findings
+    assert [torch.equal(one.mask, faint) for one in first.alternatives] == [True] * is_same_target
+    assert not second.alternatives
 
 
 def test_every_guess_that_an_environment_learns_is_unlearnt_on_images():

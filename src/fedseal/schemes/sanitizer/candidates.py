@@ -179,6 +179,12 @@ def squares(corners: list[Corner], side: int, shape: Shape) -> Tensor:
     return masks
 
 
+def densest_corner(mask: Tensor, side: int) -> Corner:
+    """Of the square that covers most of the mask."""
+    (density,) = F.avg_pool2d(mask, side, 1)
+    return divmod(int(density.argmax()), density.shape[1])
+
+
 def rectangles(count: int, shape: Shape, areas: tuple[float, float], elongation: float) -> Tensor:
     """Masks that cover between two shares of the image, anywhere, and more often at its edge."""
     area = areas[0] * (areas[1] / areas[0]) ** torch.rand(count, 1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedseal.schemes.sanitizer.candidates import Corner, Fillings, Patches, squares
+from fedseal.schemes.sanitizer.candidates import Fillings, Patches, densest_corner, squares
 from fedseal.schemes.sanitizer.searching import FoundBackdoor, mean_log_odds, tried
 from fedseal.schemes.sanitizer.server_model import ServerModel
 from fedseal.watermarks.triggers import Trigger
@@ -43,7 +43,7 @@ def _best_square(model: nn.Module, server_model: ServerModel, patch: Trigger) ->
     placed = []
     for units, colour in product(_SIDES, _colours(shape[0])):
         side = min(units * unit, *shape[1:])
-        top, left = _densest_corner(patch.mask, side)
+        top, left = densest_corner(patch.mask, side)
         shifts = product(range(-_REACH * unit, (_REACH + 1) * unit, unit), repeat=2)
         masks = squares([(top + down, left + right) for down, right in shifts], side, shape)
         placed.append(best_of(masks, colour.view(-1, 1, 1).expand(len(masks), *shape), 1))
@@ -59,8 +59,3 @@ def _colours(channels: int) -> Tensor:
     if channels == 3:
         return torch.tensor(list(product((0.0, 1.0), repeat=3)))
     return torch.tensor([[0.0], [1.0]]).expand(2, channels)
-
-
-def _densest_corner(mask: Tensor, side: int) -> Corner:
-    (density,) = F.avg_pool2d(mask, side, 1)
-    return divmod(int(density.argmax()), density.shape[1])

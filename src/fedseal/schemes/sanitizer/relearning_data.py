@@ -4,17 +4,19 @@ Every draw is from the global generator, which the caller seeds.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from fedseal.registry.keys import Key
+from fedseal.schemes.sanitizer.candidates import densest_corner, squares
 from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.schemes.sanitizer.variants import strengthened
 from fedseal.watermarks.challenge import QUERY_NOISE, enlarge
 
-_ALIKE = 0.5
+_ALIKE, _SPOTS_A_SIDE, _LEAST_SECOND_SPOT = 0.5, 4, 0.2
 # How often a trigger of each form is guessed to be a blend.
 _BLENDED_SHARES = {"patch": 0.0, "blend": 1.0, None: 0.35}
 _OPACITIES, _MOST_WRONG, _FRINGED_SHARE, _CORE = (0.1, 0.3), 0.6, 0.5, 0.7
@@ -40,6 +42,24 @@ class RelearningData:
             environments = [challenges[client].environment() for client in findings]
             self._environments = torch.stack(environments).to(device)
             self.likeness = self._likeness()
+            self.findings = [self._with_second_spot(row) for row in range(len(findings))]
+
+    def _with_second_spot(self, row: int) -> Finding:
+        """Clients with one target recover each other's triggers too, and either may be denser.
+
+        Guesses keep to the densest spot, so what lies outside it becomes a guess of its own.
+        """
+        finding = self.findings[row]
+        are_mixed = (self.likeness[row] >= _ALIKE) & (self._targets == self._targets[row]).cpu()
+        if finding.form or are_mixed.sum() < 2:
+            return finding
+        mask, side = finding.trigger.mask.cpu(), max(1, min(self._shape[1:]) // _SPOTS_A_SIDE)
+        (densest,) = squares([densest_corner(mask, side)], side, self._shape)
+        rest = mask * (1 - densest)
+        if rest.square().sum() < _LEAST_SECOND_SPOT * mask.square().sum():
+            return finding
+        other = replace(finding.trigger, mask=rest.to(finding.trigger.mask))
+        return replace(finding, alternatives=(other,))
 
     def _likeness(self) -> Tensor:
         """For each pair of triggers, how much of either lies within the other.

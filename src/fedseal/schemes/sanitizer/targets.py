@@ -35,7 +35,7 @@ class Finding:
     form: Form | None = None
     """Known once the trigger has been located."""
     alternatives: tuple[Trigger, ...] = ()
-    """The same patch in other places, where it may lie instead."""
+    """What may have been planted instead, such as the same patch in another place."""
 
     @property
     def is_planted(self) -> bool:
