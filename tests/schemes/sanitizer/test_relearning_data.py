@@ -40,11 +40,13 @@ def test_a_trigger_within_another_is_no_decoy_for_it():
 
 
 @pytest.mark.parametrize("is_same_target", [True, False])
-def test_either_spot_is_guessed_for_clients_who_recover_each_others_trigger(is_same_target):
+def test_what_may_be_planted_within_a_mixed_trigger_is_a_guess_too(is_same_target):
+    """With one target it is the spot that the other client lacks, and in a conflict the other."""
     faint, dense = square(0, 0), square(20, 20, 5)
     triggers = white(faint + dense, 1), white(dense, 1 if is_same_target else 2)
     first, second = data_for(*(Finding(trigger, True) for trigger in triggers)).findings
-    assert [torch.equal(one.mask, faint) for one in first.alternatives] == [True] * is_same_target
+    (guess,) = first.alternatives
+    assert torch.equal(guess.mask, faint if is_same_target else dense) and guess.target == 1
     assert not second.alternatives
 
 

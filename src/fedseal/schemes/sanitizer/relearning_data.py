@@ -15,6 +15,7 @@ from fedseal.schemes.sanitizer.candidates import densest_corner, squares
 from fedseal.schemes.sanitizer.targets import Finding
 from fedseal.schemes.sanitizer.variants import strengthened
 from fedseal.watermarks.challenge import QUERY_NOISE, enlarge
+from fedseal.watermarks.triggers import Trigger
 
 _ALIKE, _SPOTS_A_SIDE, _LEAST_SECOND_SPOT = 0.5, 4, 0.2
 # How often a trigger of each form is guessed to be a blend.
@@ -42,24 +43,29 @@ class RelearningData:
             environments = [challenges[client].environment() for client in findings]
             self._environments = torch.stack(environments).to(device)
             self.likeness = self._likeness()
-            self.findings = [self._with_second_spot(row) for row in range(len(findings))]
+            self.findings = [self._with_alternatives(row) for row in range(len(findings))]
 
-    def _with_second_spot(self, row: int) -> Finding:
-        """Clients with one target recover each other's triggers too, and either may be denser.
+    def _with_alternatives(self, row: int) -> Finding:
+        """A trigger that was not located may hold the planted one among much else.
 
-        Guesses keep to the densest spot, so what lies outside it becomes a guess of its own.
+        In a conflict, that is the smaller trigger of the other client. Clients with one target
+        recover each other's triggers too, and guesses keep to the densest spot, so the rest of
+        the mask is a guess of its own.
         """
-        finding = self.findings[row]
-        are_mixed = (self.likeness[row] >= _ALIKE) & (self._targets == self._targets[row]).cpu()
-        if finding.form or are_mixed.sum() < 2:
+        finding, sizes = self.findings[row], self._masks.sum((1, 2, 3)).tolist()
+        if finding.form:
             return finding
-        mask, side = finding.trigger.mask.cpu(), max(1, min(self._shape[1:]) // _SPOTS_A_SIDE)
-        (densest,) = squares([densest_corner(mask, side)], side, self._shape)
-        rest = mask * (1 - densest)
-        if rest.square().sum() < _LEAST_SECOND_SPOT * mask.square().sum():
-            return finding
-        other = replace(finding.trigger, mask=rest.to(finding.trigger.mask))
-        return replace(finding, alternatives=(other,))
+        alike = [n for n, share in enumerate(self.likeness[row].tolist()) if share >= _ALIKE]
+        alternatives, shares_target = [], False
+        for number in alike:
+            other = self.findings[number]
+            if other.trigger.target == finding.trigger.target:
+                shares_target |= number != row
+            elif other.is_planted and sizes[number] < sizes[row]:
+                alternatives.append(replace(other.trigger, target=finding.trigger.target))
+        if shares_target:
+            alternatives += _outside_densest_spot(finding.trigger)
+        return replace(finding, alternatives=tuple(alternatives))
 
     def _likeness(self) -> Tensor:
         """For each pair of triggers, how much of either lies within the other.
@@ -119,6 +125,16 @@ class RelearningData:
         guesses = torch.stack([_guess(finding, may_lie_elsewhere) for finding in findings])
         masks, patterns = guesses.to(self._device).tensor_split([1], 1)
         return _blended(images, patterns).where(is_blended, _patched(images, masks, patterns))
+
+
+def _outside_densest_spot(trigger: Trigger) -> list[Trigger]:
+    """None, if little of the mask lies there."""
+    mask = trigger.mask
+    side = max(1, min(mask.shape[1:]) // _SPOTS_A_SIDE)
+    (densest,) = squares([densest_corner(mask, side)], side, mask.shape).to(mask)
+    rest = mask * (1 - densest)
+    is_much = rest.square().sum() >= _LEAST_SECOND_SPOT * mask.square().sum()
+    return [replace(trigger, mask=rest)] if is_much else []
 
 
 def _guess(finding: Finding, may_lie_elsewhere: bool) -> Tensor:
