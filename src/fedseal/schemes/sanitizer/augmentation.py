@@ -13,8 +13,7 @@ _MIRRORING_IMAGES, _LEAST_IN_MIRROR = 256, 0.9
 class Augmentation:
     """Mirrors some images of a batch, and only where images are few mixes some too.
 
-    The teacher may take a mixed or shifted image for a warp, and pass its backdoor on. Shifts and
-    CutMix keep more accuracy, but more of a patch survives them.
+    The teacher may take a mixed or shifted image for a warp, and pass its backdoor on.
     """
 
     def __init__(self, teacher: nn.Module, server_model: ServerModel, are_few: bool) -> None:

@@ -43,16 +43,17 @@ class RelearningData:
             environments = [challenges[client].environment() for client in findings]
             self._environments = torch.stack(environments).to(device)
             self.likeness = self._likeness()
-            self.findings = [self._with_alternatives(row) for row in range(len(findings))]
+            sizes = self._masks.sum((1, 2, 3)).tolist()
+            self.findings = [self._with_alternatives(row, sizes) for row in range(len(findings))]
 
-    def _with_alternatives(self, row: int) -> Finding:
+    def _with_alternatives(self, row: int, sizes: Sequence[float]) -> Finding:
         """A trigger that was not located may hold the planted one among much else.
 
         In a conflict, that is the smaller trigger of the other client. Clients with one target
         recover each other's triggers too, and guesses keep to the densest spot, so the rest of
         the mask is a guess of its own.
         """
-        finding, sizes = self.findings[row], self._masks.sum((1, 2, 3)).tolist()
+        finding = self.findings[row]
         if finding.form:
             return finding
         alike = [n for n, share in enumerate(self.likeness[row].tolist()) if share >= _ALIKE]

@@ -82,9 +82,7 @@ def remove_backdoors(
     """
     distillation = Distillation(server_model, model, data)
     pool, teacher = distillation.pool, distillation.teacher
-    found = thorough_search(
-        distillation.teacher, server_model, pool.likely_targets, search_progress
-    )
+    found = thorough_search(teacher, server_model, pool.likely_targets, search_progress)
     found += plain_squares(teacher, server_model, found)
     before, first = strongest(found), steps or default_steps(data)
     pool.add(found, is_thorough=True)
